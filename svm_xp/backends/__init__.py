@@ -1,0 +1,21 @@
+"""What the Array API lacks, and compiled forms of a few hot primitives.
+
+`Backend` defines every primitive in portable code. `select_backend` is the one place that
+chooses a faster subclass.
+"""
+
+from svm_xp.backends.portable import Array, Backend, DType, HostArray, to_host
+from svm_xp.backends.selection import backend_of, is_device_array, select_backend
+from svm_xp.backends.sparse_rows import SparseRows
+
+__all__ = [
+    "Array",
+    "Backend",
+    "DType",
+    "HostArray",
+    "SparseRows",
+    "backend_of",
+    "is_device_array",
+    "select_backend",
+    "to_host",
+]

@@ -1,0 +1,92 @@
+"""NumPy on threads, with and without the Numba primitives."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from svm_xp.backends import threads
+from svm_xp.backends.array_steps import Blocks, curvature_floors
+from svm_xp.backends.portable import Array, AssigningBackend, DType, Item, Result, to_host
+from svm_xp.backends.sparse_rows import SparseRows
+
+
+class CpuBackend(AssigningBackend):
+    max_working_set = 2048
+
+    def __init__(self) -> None:
+        super().__init__(np, "cpu")
+
+    @contextmanager
+    def running(self, n_threads: int | None) -> Iterator[None]:
+        with np.errstate(all="ignore"), threads.team_of(n_threads):
+            yield
+
+    @property
+    def n_threads(self) -> int:
+        return threads.current_team.get().size
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return threads.current_team.get().map(function, items)
+
+    def spare_bytes(self) -> int:
+        # A call on a share of the cores is likely to have neighbours on the rest.
+        share = min(self.n_threads / threads.n_cores(), 1 / max(1, len(threads.BLAS_GUARD.holders)))
+        return int(super().spare_bytes() * share)
+
+    def array(self, values: Array, dtype: DType = None) -> Array:
+        return np.asarray(to_host(values), dtype=dtype)
+
+    def take(self, array: Array, rows: Array) -> Array:
+        # `take` is faster than indexing, but would first copy a strided array whole.
+        return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
+
+    def top_k(self, scores: Array, k: int) -> Array:
+        return scores.argpartition(-k, axis=1)[:, -k:]
+
+
+class CompiledCpuBackend(CpuBackend):
+    has_sparse_product = True
+
+    @cached_property
+    def loops(self) -> Any:
+        """Numba takes a while to import, so that waits for the first use."""
+        return import_module("svm_xp.backends.numba_loops")
+
+    def step_seconds(self, size: int) -> float:
+        return 1e-7 + 5e-10 * size
+
+    def apply(self, name: str, tile: Array) -> None:
+        if name == "exp":
+            self.loops.exp_in_place(tile.reshape(-1, copy=False))
+        else:
+            super().apply(name, tile)
+
+    def power(self, tile: Array, degree: int) -> None:
+        self.loops.power_in_place(tile.reshape(-1, copy=False), degree)
+
+    def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
+        rows = np.arange(len(table)) if rows is None else rows
+        self.loops.add_weighted_rows(np.ascontiguousarray(weights), table, rows, out)
+
+    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
+        self.loops.distances_into(np.ascontiguousarray(left), np.ascontiguousarray(right), power == 2, out)
+
+    def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
+        if len(left.rows) <= 8 < len(right.rows):  # Too few rows to repay indexing the other side.
+            transposed = np.empty(out.shape[::-1], out.dtype)
+            self.sparse_product_into(right, left, transposed)
+            out[...] = transposed.T
+            return
+        parts = [(m.data, m.indices, m.indptr, offsets, rows) for m, offsets, rows in (left, right)]
+        self.loops.sparse_product_into(*parts, max(left.matrix.shape[1], right.matrix.shape[1]), out)
+
+    def pair_steps(self, blocks: Blocks) -> tuple[Array, Array]:
+        gram, gradient, beta, *rest = blocks
+        beta, steps = beta.copy(), np.zeros(len(beta), np.int64)
+        eps, tiny = map(gram.dtype.type, curvature_floors(np, gram.dtype))
+        self.loops.pair_steps(gram, gradient.copy(), beta, *rest, eps, tiny, steps)
+        return beta, steps

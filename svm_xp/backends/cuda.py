@@ -1,0 +1,93 @@
+"""CuPy on one GPU, with and without the compiled pair-step loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from svm_xp.backends.array_steps import Blocks, curvature_floors
+from svm_xp.backends.portable import Array, AssigningBackend, DType, to_host
+
+WARP = 32
+
+
+class NoGpuError(RuntimeError):
+    """A GPU was asked for, and there is none to use."""
+
+
+def cuda_device(name: str) -> int:
+    """The index of the GPU called "cuda" (CuPy's current one) or "cuda:N"."""
+    try:
+        runtime = import_module("cupy").cuda.runtime
+        count = runtime.getDeviceCount()
+        index = int(name.partition(":")[2] or runtime.getDevice())
+    except (ImportError, RuntimeError) as error:
+        raise NoGpuError(
+            f"device={name!r} needs CuPy and an NVIDIA GPU ({error}). On a machine with one, run "
+            "`pip install 'cupy-cuda13x[ctk]'` (cupy-cuda12x for CUDA 12), or install svm_xp's extra "
+            "cuda13 or cuda12. Use device=None to compute on the CPU."
+        ) from error
+    if index >= count:
+        raise NoGpuError(f"device={name!r} does not exist: this machine has {count} GPU(s), from 'cuda:0'.")
+    return index
+
+
+class CudaBackend(AssigningBackend):
+    """All work goes to CuPy's current stream."""
+
+    tile_entries = 2**26  # Large enough that launching a kernel costs little beside running it.
+    max_working_set = 1024  # One thread for each variable.
+
+    def __init__(self, index: int) -> None:
+        self.cupy = import_module("cupy")
+        super().__init__(import_module("array_api_compat.cupy"), self.cupy.cuda.Device(index))
+
+    @contextmanager
+    def running(self, n_threads: int | None) -> Iterator[None]:
+        # A Device object remembers the device to go back to, so threads must not share one.
+        with np.errstate(all="ignore"), self.cupy.cuda.Device(self.device.id):
+            yield
+
+    def spare_bytes(self) -> int:
+        return (self.device.mem_info[0] + self.cupy.get_default_memory_pool().free_bytes()) // 2
+
+    def array(self, values: Array, dtype: DType = None) -> Array:
+        with self.cupy.cuda.Device(self.device.id):
+            return self.cupy.asarray(values if compat.is_cupy_array(values) else to_host(values), dtype=dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.cupy.empty(shape, dtype)
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        return self.cupy.zeros(shape)
+
+    def each_row(self, array: Array) -> Array:
+        return self.cupy.arange(array.shape[0])[:, None]
+
+    def densify(self, matrix: Any, dtype: DType) -> Array:
+        entries = matrix.tocoo()  # Only the non-zeros cross the bus.
+        places = self.array(entries.row), self.array(entries.col)
+        return self.put(self.cupy.zeros(matrix.shape, dtype), *places, self.array(entries.data, dtype))
+
+
+class CompiledCudaBackend(CudaBackend):
+    def step_seconds(self, size: int) -> float:
+        return 2e-6
+
+    def pair_steps(self, blocks: Blocks) -> tuple[Array, Array]:
+        kernel = import_module("svm_xp.backends.cuda_steps").pair_steps
+        grid, block, arguments = launch_arguments(blocks, self.cupy)
+        kernel(grid, block, arguments)
+        return arguments[2].reshape(blocks.beta.shape), arguments[-1]
+
+
+def launch_arguments(blocks: Blocks, xp: Any) -> tuple[tuple[int], tuple[int], tuple[Any, ...]]:
+    """One block of threads for each problem. The kernel overwrites its `beta` and `steps`."""
+    n_problems, size = blocks.beta.shape
+    arrays = [array.ravel() for array in blocks._replace(beta=blocks.beta.copy())[:-1]]
+    eps, tiny = map(blocks.gram.dtype.type, curvature_floors(np, blocks.gram.dtype))
+    scalars = np.int32(blocks.n_groups), np.int32(size), eps, tiny
+    return (n_problems,), (-(-size // WARP) * WARP,), (*arrays, *scalars, xp.zeros(n_problems, np.int64))

@@ -1,0 +1,58 @@
+"""How the loops are compiled and cached, and access to a float's bits."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+from numba.extending import intrinsic
+
+from svm_xp.backends import smo_rules
+
+# Fused multiply-add is the only liberty taken, so infinities and NaN keep their meaning.
+OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
+
+# Numba's cache notices a change to a loop's own file only.
+_SHARED_SOURCE = zlib.crc32(Path(smo_rules.__file__).read_bytes() + Path(__file__).read_bytes())
+
+
+def loop(function: Callable[..., Any]) -> Any:
+    """Compile an entry point on first use, and keep the result on disk."""
+    function.__qualname__ += f"_{_SHARED_SOURCE:x}"
+    compiled = numba.njit(**OPTIONS)(function)
+    with suppress(RuntimeError):  # No folder is writable, so each process compiles for itself.
+        compiled.enable_caching()
+    return compiled
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that loops call. It may not allocate, so arrays pass uncounted."""
+    return numba.njit(**OPTIONS, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def _reinterpret(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+
+@intrinsic
+def bits_of(_: Any, value: Any) -> Any:
+    """A float's bits as an integer of its width. Non-negative floats keep their order."""
+    return types.Integer.from_bitwidth(value.bitwidth)(value), _reinterpret
+
+
+@intrinsic
+def float_of(_: Any, bits: Any) -> Any:
+    return (types.float32 if bits.bitwidth == 32 else types.float64)(bits), _reinterpret
+
+
+@intrinsic
+def like(_: Any, value: Any, model: Any) -> Any:
+    """`value` in the type of `model`. Numba widens arithmetic to 64 bits, which halves its speed."""
+
+    def cast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.cast(builder, arguments[0], value, signature.return_type)
+
+    return model(value, model), cast

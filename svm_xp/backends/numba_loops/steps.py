@@ -1,0 +1,127 @@
+"""The pair-step loop of `array_steps`, compiled for the CPU.
+
+LLVM vectorises a maximum of integers but no argmax. So each scan takes the maximum of a key: a
+non-negative float's bits, with the variable's index in place of the lowest ones. Scores within
+about a two-thousandth of each other count as tied, which costs SMO nothing.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from svm_xp.backends import smo_rules
+from svm_xp.backends.numba_loops.compiler import bits_of, float_of, helper, like, loop
+
+can_rise, can_fall, in_group, gain, curvature, clipped_step = smo_rules.bind(
+    helper, min, max, helper(smo_rules.choose)
+)
+
+INDEX_MASK = 2**12 - 1  # Bounds the size of a block.
+
+
+@helper
+def _key(score: Any, index: int) -> Any:
+    bits = bits_of(score)
+    return like((bits & ~INDEX_MASK) | index, bits)
+
+
+@helper
+def _update_and_find_riser(gradient: Any, step: Any, row_i: Any, row_j: Any, barred: Any, base: Any) -> int:
+    """Apply the last step to the gradient. Return its argmax above `base` where not barred, or -1."""
+    best = bits_of(like(0, step))
+    for t in range(gradient.size):
+        value = gradient[t] - step * (row_i[t] - row_j[t])
+        gradient[t] = value
+        best = max(best, _key(value - base - barred[t], t))
+    return best & INDEX_MASK if best > INDEX_MASK else -1
+
+
+@helper
+def _find_partner(i: int, gradient: Any, row_i: Any, diagonal: Any, barred: Any, eps: Any, tiny: Any) -> Any:
+    """The variable that gains most by falling as `i` rises, and the steepest slope of any."""
+    zero = bits_of(like(0, eps))
+    best = steepest = zero
+    top, k_ii = gradient[i], diagonal[i]
+    for t in range(gradient.size):
+        slope = max(bits_of(top - gradient[t] - barred[t]), zero)
+        steepest = max(steepest, slope)
+        best = max(best, _key(gain(float_of(slope), curvature(k_ii, diagonal[t], row_i[t], eps, tiny)), t))
+    return best & INDEX_MASK, float_of(steepest)
+
+
+@helper
+def _set_bars(t: int, beta: Any, lower: Any, upper: Any, no_rise: Any, no_fall: Any) -> None:
+    """A bar is infinite where the variable cannot move that way as one of the group, else zero."""
+    for group in range(len(no_rise)):
+        member = in_group(upper[t], group, len(no_rise))
+        no_rise[group, t] = 0 if member and can_rise(beta[t], upper[t]) else np.inf
+        no_fall[group, t] = 0 if member and can_fall(beta[t], lower[t]) else np.inf
+
+
+@helper
+def _lowest_faller(gradient: Any, no_fall: Any) -> int:
+    lowest = 0
+    for t in range(gradient.size):
+        if gradient[t] + no_fall[t] < gradient[lowest] + no_fall[lowest]:
+            lowest = t
+    return lowest
+
+
+@helper
+def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: Any, scratch: Any) -> int:
+    gram, gradient, beta, lower, upper = problem
+    diagonal, no_rise, no_fall, bases = scratch
+    n_groups = len(bases)
+    for t in range(gradient.size):
+        diagonal[t] = gram[t, t]
+        _set_bars(t, beta, lower, upper, no_rise, no_fall)
+    for group in range(n_groups):
+        bases[group] = gradient[_lowest_faller(gradient, no_fall[group])]
+
+    steps = idle_groups = group = i = j = 0
+    step = like(0, eps)
+    while steps < max_steps and idle_groups < n_groups:
+        riser = _update_and_find_riser(gradient, step, gram[i], gram[j], no_rise[group], bases[group])
+        step = like(0, eps)
+        if riser < 0:  # The base, which only serves to keep keys positive and precise, is stale.
+            bases[group] = gradient[_lowest_faller(gradient, no_fall[group])]
+            riser = _update_and_find_riser(gradient, step, gram[i], gram[j], no_rise[group], bases[group])
+        idle_groups += 1
+        if riser >= 0:
+            i = riser
+            j, gap = _find_partner(i, gradient, gram[i], diagonal, no_fall[group], eps, tiny)
+            bases[group] = gradient[i] - gap - gap
+            if gap > target:
+                if not gradient[j] + no_fall[group, j] < gradient[i]:  # Every gain underflowed.
+                    j = _lowest_faller(gradient, no_fall[group])
+                slope = np.float64(gradient[i] - gradient[j])
+                newton = slope / curvature(diagonal[i], diagonal[j], gram[i, j], eps, tiny)
+                taken, beta[i], beta[j] = clipped_step(newton, beta[i], upper[i], beta[j], lower[j])
+                _set_bars(i, beta, lower, upper, no_rise, no_fall)
+                _set_bars(j, beta, lower, upper, no_rise, no_fall)
+                step, steps, idle_groups = like(taken, eps), steps + 1, 0
+        group = (group + 1) % n_groups
+    return steps
+
+
+@loop
+def pair_steps(
+    gram: Any,
+    gradient: Any,
+    beta: Any,
+    lower: Any,
+    upper: Any,
+    target: Any,
+    max_steps: Any,
+    n_groups: int,
+    eps: Any,
+    tiny: Any,
+    steps: Any,
+) -> None:
+    """Solve each block in turn, overwriting `gradient`, `beta` and `steps`."""
+    size = gram.shape[1]
+    bars = np.empty((2, n_groups, size), gram.dtype)
+    scratch = np.empty(size, gram.dtype), bars[0], bars[1], np.empty(n_groups, gram.dtype)
+    for p in range(len(gram)):
+        problem = gram[p], gradient[p], beta[p], lower[p], upper[p]
+        steps[p] = _solve_block(problem, target[p], max_steps[p], eps, tiny, scratch)

@@ -1,0 +1,167 @@
+"""The definition of every primitive, in code that runs on any Array API library."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
+
+import array_api_compat as compat
+import numpy as np
+
+from svm_xp.backends import array_steps, memory
+from svm_xp.backends.sparse_rows import SparseRows
+
+Array: TypeAlias = Any  # An array of a backend's library, on its device.
+HostArray: TypeAlias = np.ndarray[Any, Any]  # Bookkeeping, always in NumPy.
+DType: TypeAlias = Any
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def to_host(array: Array) -> HostArray:
+    """The array in NumPy. Every wait for a device goes through here."""
+    if isinstance(array, np.ndarray):
+        return array
+    if compat.is_cupy_array(array):
+        return array.get()
+    if compat.is_torch_array(array):
+        return array.numpy(force=True)
+    default_device = compat.array_namespace(array).__array_namespace_info__().default_device()
+    return np.from_dlpack(compat.to_device(array, default_device))
+
+
+class Backend:
+    """An array library and one of its devices. It holds no state, so calls can share it."""
+
+    tile_entries = 2**20  # Kernel entries computed at a time, by one thread.
+    max_working_set = 1024
+    has_sparse_product = False  # Whether zeros in dense data are worth skipping.
+
+    def __init__(self, xp: Any, device: Any) -> None:
+        self.xp, self.device = xp, device
+        dtypes = xp.__array_namespace_info__().dtypes(device=device)
+        self.host_real = np.dtype("float64" if "float64" in dtypes else "float32")
+        self.real = dtypes[self.host_real.name]  # The most precise type that the device has.
+        self.eps = float(np.finfo(self.host_real).eps)
+
+    # Resources
+
+    @contextmanager
+    def running(self, n_threads: int | None) -> Iterator[None]:
+        """Hold the device and threads for one call. Overflow is checked for, not warned of."""
+        with np.errstate(all="ignore"):
+            yield
+
+    @property
+    def n_threads(self) -> int:
+        return 1
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Apply `function` to independent items, at the same time where that helps."""
+        return [function(item) for item in items]
+
+    def spare_bytes(self) -> int:
+        """The memory that one call may take when the user names no budget."""
+        return memory.available_bytes() // 4
+
+    def step_seconds(self, size: int) -> float:
+        """The modelled cost of a pair step on `size` variables. It is never a measured time."""
+        return 1e-4
+
+    # Moving and indexing
+
+    def array(self, values: Array, dtype: DType = None) -> Array:
+        """`values`, from any library, on this device. Host floats become `real` by default."""
+        xp = self.xp
+        if compat.array_namespace(values) is xp and compat.device(values) == self.device:
+            return values if dtype is None else xp.astype(values, dtype, copy=False)
+        values = to_host(values)
+        if dtype is None and values.dtype.kind == "f":
+            dtype = self.real
+        return xp.asarray(np.array(values, order="C"), dtype=dtype, device=self.device)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.xp.empty(shape, dtype=dtype, device=self.device)
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        return self.xp.zeros(shape, dtype=self.real, device=self.device)
+
+    def each_row(self, array: Array) -> Array:
+        """A column of row numbers: `array[each_row(array), columns]` picks from every row."""
+        return self.xp.arange(array.shape[0], device=self.device)[:, None]
+
+    def take(self, array: Array, rows: Array) -> Array:
+        """`array[rows]`, for an index array of any shape, on the host or the device."""
+        xp = self.xp
+        taken = xp.take(array, xp.reshape(self.array(rows), (-1,)), axis=0)
+        return xp.reshape(taken, (*rows.shape, *array.shape[1:]))
+
+    def put(self, matrix: Array, rows: Array, columns: Array, values: Array) -> Array:
+        """`matrix` with `[rows, columns] = values`, at distinct places. It may be overwritten."""
+        xp = self.xp
+        places = rows * matrix.shape[1] + columns
+        values = xp.reshape(xp.broadcast_to(values, places.shape), (-1,))
+        places = xp.reshape(places, (-1,))
+        order = xp.argsort(places)
+        everywhere = xp.arange(matrix.shape[0] * matrix.shape[1], device=self.device)
+        nearest = order[xp.clip(xp.searchsorted(places[order], everywhere), max=order.shape[0] - 1)]
+        merged = xp.where(places[nearest] == everywhere, values[nearest], xp.reshape(matrix, (-1,)))
+        return xp.reshape(merged, matrix.shape)
+
+    def top_k(self, scores: Array, k: int) -> Array:
+        """The columns of the `k` largest scores in each row, in any order."""
+        return self.xp.argsort(scores, axis=1)[:, -k:]
+
+    def densify(self, matrix: Any, dtype: DType) -> Array:
+        """A small SciPy sparse matrix as a dense array on the device."""
+        return self.array(matrix.toarray(), dtype)
+
+    # Arithmetic on tiles, each written into an `out` or a `tile` that the caller owns
+
+    def matmul_into(self, left: Array, right: Array, out: Array) -> None:
+        out[...] = left @ right
+
+    def apply(self, name: str, tile: Array) -> None:
+        """Replace each entry by the Array API's elementwise function `name` of it."""
+        tile[...] = getattr(self.xp, name)(tile)
+
+    def power(self, tile: Array, degree: int) -> None:
+        tile[...] = tile**degree
+
+    def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
+        """`out += weights @ table[rows]`, where `rows=None` means all of them."""
+        chosen = table if rows is None else self.take(table, rows)
+        out += self.xp.astype(weights @ chosen, out.dtype)
+
+    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
+        """`out[i, j] = sum(|left[i] - right[j]| ** power)`, from the differences themselves."""
+        out[...] = 0
+        for feature in range(left.shape[1]):
+            out += self.xp.abs(left[:, feature][:, None] - right[:, feature]) ** power
+
+    def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
+        """`out[i, j] = left[i] @ right[j] + left.offsets[i] + right.offsets[j]`."""
+        out[...] = self.array(left.own_offsets()[:, None], out.dtype)
+        out += self.array(right.own_offsets(), out.dtype)
+        for left_part, right_part in left.shared_columns(right, self.tile_entries):
+            out += self.densify(left_part, out.dtype) @ self.densify(right_part, out.dtype).T
+
+    def pair_steps(self, blocks: array_steps.Blocks) -> tuple[Array, Array]:
+        """Run SMO on each block. Return the new `beta` and the number of steps for each."""
+        return array_steps.pair_steps(blocks, self.xp)
+
+
+class AssigningBackend(Backend):
+    """A library with NumPy's indexing and `out=`, which save the portable forms' copies."""
+
+    def take(self, array: Array, rows: Array) -> Array:
+        return array[self.array(rows)]
+
+    def put(self, matrix: Array, rows: Array, columns: Array, values: Array) -> Array:
+        matrix[rows, columns] = values
+        return matrix
+
+    def matmul_into(self, left: Array, right: Array, out: Array) -> None:
+        self.xp.matmul(left, right, out=out)
+
+    def apply(self, name: str, tile: Array) -> None:
+        getattr(self.xp, name)(tile, out=tile)

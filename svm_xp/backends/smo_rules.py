@@ -1,0 +1,63 @@
+"""The rules of second-order SMO (Fan, Chen and Lin, 2005), written once.
+
+A pair step raises one variable and lowers another by the same amount, which keeps their sum.
+The rules use only operators, `minimum`, `maximum` and `where`, so the same source runs on whole
+arrays, in Numba and in `cupyx.jit`. They hold no literals, which would change a float's width.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Rule = Callable[..., Any]
+
+
+def can_rise(beta: Any, upper: Any) -> Any:
+    return beta < upper
+
+
+def can_fall(beta: Any, lower: Any) -> Any:
+    return beta > lower
+
+
+def in_group(upper: Any, group: Any, n_groups: Any) -> Any:
+    """With two sums fixed, group 0 has the variables that may be positive and group 1 the rest."""
+    return (n_groups == 1) | ((upper > 0) == (group == 0))
+
+
+def gain(slope: Any, curvature: Any) -> Any:
+    """Twice what the objective would gain from the best step along a pair, bounds aside."""
+    return slope * slope / curvature
+
+
+class Rules(NamedTuple):
+    can_rise: Rule
+    can_fall: Rule
+    in_group: Rule
+    gain: Rule
+    curvature: Rule
+    clipped_step: Rule
+
+
+def bind(compile_rule: Callable[[Rule], Rule], minimum: Rule, maximum: Rule, where: Rule) -> Rules:
+    """The rules for one compiler, given its three elementary functions."""
+
+    def curvature(k_ii: Any, k_jj: Any, k_ij: Any, eps: Any, tiny: Any) -> Any:
+        # Equal rows give a flat direction, and an indefinite kernel one that curves the wrong
+        # way. Flooring at the entries' own rounding sends both to a bound, at any scale.
+        return maximum((k_ii - k_ij) + (k_jj - k_ij), maximum(eps * k_ii, tiny))
+
+    def clipped_step(step: Any, beta_i: Any, upper_i: Any, beta_j: Any, lower_j: Any) -> Any:
+        room_i = upper_i - beta_i
+        room_j = beta_j - lower_j
+        step = minimum(step, minimum(room_i, room_j))
+        # A variable that reaches a bound lands on it exactly.
+        risen = where(step == room_i, upper_i, minimum(beta_i + step, upper_i))
+        fallen = where(step == room_j, lower_j, maximum(beta_j - step, lower_j))
+        return step, risen, fallen
+
+    return Rules(*map(compile_rule, (can_rise, can_fall, in_group, gain, curvature, clipped_step)))
+
+
+def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`where` for scalars."""
+    return if_true if condition else if_false

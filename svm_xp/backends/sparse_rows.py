@@ -1,0 +1,32 @@
+"""Chosen rows of a sparse matrix, named by index so that choosing them copies nothing."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class SparseRows(NamedTuple):
+    """Rows `rows` of a SciPy CSR `matrix`. `offsets` has one number for each row of the matrix.
+
+    The matrix stays on the host for every backend. Only tiles of it go to a device.
+    """
+
+    matrix: Any
+    offsets: np.ndarray
+    rows: np.ndarray
+
+    def own_matrix(self) -> Any:
+        return self.matrix[self.rows]
+
+    def own_offsets(self) -> np.ndarray:
+        return self.offsets[self.rows]
+
+    def shared_columns(self, other: "SparseRows", max_entries: int) -> Iterator[tuple[Any, Any]]:
+        """Both sets of rows, in the columns that both use, in parts small enough to make dense."""
+        left, right = self.own_matrix(), other.own_matrix()
+        columns = np.intersect1d(left.indices, right.indices)
+        left, right = left[:, columns].tocsc(), right[:, columns].tocsc()
+        width = max(1, max_entries // max(left.shape[0], right.shape[0]))
+        for start in range(0, columns.size, width):
+            yield left[:, start : start + width], right[:, start : start + width]
