@@ -72,6 +72,10 @@ class CudaBackend(AssigningBackend):
         places = self.array(entries.row), self.array(entries.col)
         return self.put(self.cupy.zeros(matrix.shape, dtype), *places, self.array(entries.data, dtype))
 
+    def sparse_matrix(self, matrix: Any) -> Any:
+        with self.cupy.cuda.Device(self.device.id):
+            return import_module("cupyx.scipy.sparse").csr_matrix(matrix)
+
 
 class CompiledCudaBackend(CudaBackend):
     def step_seconds(self, size: int) -> float:

@@ -19,8 +19,8 @@ Result = TypeVar("Result")
 
 def to_host(array: Array) -> HostArray:
     """The array in NumPy. Every wait for a device goes through here."""
-    if isinstance(array, np.ndarray):
-        return array
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
     if compat.is_cupy_array(array):
         return array.get()
     if compat.is_torch_array(array):
@@ -114,6 +114,10 @@ class Backend:
     def densify(self, matrix: Any, dtype: DType) -> Array:
         """A small SciPy sparse matrix as a dense array on the device."""
         return self.array(matrix.toarray(), dtype)
+
+    def sparse_matrix(self, matrix: Any) -> Any:
+        """A SciPy CSR matrix in the sparse type that goes with this library's arrays."""
+        return matrix
 
     # Arithmetic on tiles, each written into an `out` or a `tile` that the caller owns
 

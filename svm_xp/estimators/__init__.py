@@ -1,0 +1,1 @@
+"""scikit-learn's conventions: parameters, validation, labels, fitted attributes and warnings."""

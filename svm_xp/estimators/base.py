@@ -1,0 +1,275 @@
+"""What the five estimators share: the course of a fit, fitted attributes, and evaluation."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn import get_config
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from svm_xp.backends import Array, Backend, HostArray, backend_of, select_backend, to_host
+from svm_xp.backends.cuda import NoGpuError
+from svm_xp.estimators import export, model_state, validation
+from svm_xp.estimators.gamma import resolve_gamma
+from svm_xp.estimators.parameters import check_parameter, check_parameters
+from svm_xp.estimators.reporting import progress_bar, warn_unless_converged
+from svm_xp.estimators.storable import Storable
+from svm_xp.kernels import Budget, KernelSpec
+from svm_xp.problems.calibration import N_FOLDS
+from svm_xp.problems.formulations import Formulation
+from svm_xp.problems.model import Model
+from svm_xp.problems.predictor import Predictor
+from svm_xp.problems.scheme import Scheme
+from svm_xp.problems.trainer import Data, Trainer
+from svm_xp.problems.training import fit_path
+from svm_xp.solver import Limits
+
+NO_STEP_LIMIT = 2**62
+
+
+@contextmanager
+def unchanged_on_error(estimator: Any) -> Iterator[None]:
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise
+
+
+class BaseSVM(Storable, BaseEstimator, ABC):
+    kernel: Any
+    degree: int
+    gamma: float | str
+    coef0: float
+    tol: float
+    shrinking: bool
+    cache_size: float | str
+    verbose: bool | int
+    max_iter: int
+    max_time: float | None
+    warm_start: bool
+    n_threads: int | None
+    device: str | None
+    _results_on_host = False
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model. After an error or an interrupt, the estimator is as it was.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            Training data, or the square Gram matrix if `kernel="precomputed"`.
+        y : array-like of shape (n_samples,)
+            Class labels, or numbers for regression.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A weight of `k` counts a sample `k` times, and 0 leaves it out.
+
+        Returns
+        -------
+        self : object
+        """
+        with unchanged_on_error(self):
+            self._fit(X, y, sample_weight)
+        return self
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        check_parameters(self)
+        home = backend_of(X)
+        backend = select_backend(home, self.device)
+        limits = self._limits(backend)
+        with backend.running(self.n_threads):
+            data = self._checked_data(X, y, sample_weight, backend, home)
+            spec = self._kernel_spec(data)
+            data = self._weighted(data)
+            formulation = self._formulation()
+            with progress_bar(
+                self, data.scheme.n_machines * (1 + N_FOLDS * getattr(self, "probability", 0))
+            ) as bar:
+                trainer = Trainer(data, spec, formulation, limits, data.weights[None], bar)
+                [[model]] = fit_path(
+                    trainer, [formulation], self.tol, self._calibration_rng, self._earlier_model(data)
+                )
+                if bar is not None:
+                    bar.finish(model.gap.max(), len(model.support))
+            self._adopt(model, home)
+        warn_unless_converged(model.status, model.gap, self.tol)
+
+    # The steps of a fit
+
+    @abstractmethod
+    def _formulation(self) -> Formulation: ...
+
+    @abstractmethod
+    def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
+        """Each sample's class number and regression target, and the machines that they call for."""
+
+    def _weighted(self, data: Data) -> Data:
+        """The data with the weights that bound the coefficients."""
+        return data
+
+    def _calibration_rng(self) -> np.random.RandomState | None:
+        return None
+
+    def _limits(self, backend: Backend) -> Limits:
+        return Limits(
+            Budget(backend, None if isinstance(self.cache_size, str) else float(self.cache_size) * 2**20),
+            NO_STEP_LIMIT if self.max_iter == -1 else min(int(self.max_iter), NO_STEP_LIMIT),
+            None if self.max_time is None else time.monotonic() + self.max_time,
+        )
+
+    def _checked_data(self, X: Any, y: Any, sample_weight: Any, backend: Backend, home: Backend) -> Data:
+        checked = validation.checked_features(X, backend, self)
+        n_samples = validation.count_samples(checked)
+        if isinstance(checked, list):
+            for name in "n_features_in_", "feature_names_in_":
+                vars(self).pop(name, None)
+        else:
+            validate_data(self, X, "no_validation", skip_check_array=True)
+        if self.kernel == "precomputed" and checked.shape[1] != n_samples:
+            raise ValueError(
+                f"Precomputed matrix must be a square matrix, with a row and a column for each sample. X is "
+                f"{n_samples}x{checked.shape[1]}."
+            )
+        self.shape_fit_ = (n_samples,) if isinstance(checked, list) else tuple(checked.shape)
+        labels, targets, scheme = self._checked_targets(y, self.shape_fit_)
+        weights = validation.checked_weights(sample_weight, n_samples)
+        return Data(checked, labels, targets, weights, scheme, backend, home)
+
+    def _kernel_spec(self, data: Data) -> KernelSpec:
+        gamma = resolve_gamma(self.gamma, self.kernel, data.X, data.weights, data.backend)
+        return KernelSpec(self.kernel, gamma, int(self.degree), float(self.coef0))
+
+    def _earlier_model(self, data: Data) -> Model | None:
+        """The last model, if its support vectors are still in place. Any start gives a right answer."""
+        model = vars(self).get("_model")
+        if not self.warm_start or model is None or model.scheme != data.scheme or not model.support.size:
+            return None
+        classes = np.arange(model.scheme.n_classes).repeat(model.n_support)
+        if model.support.max() >= len(data.labels) or (data.labels[model.support] != classes).any():
+            return None
+        old, X = model.support_vectors, data.X
+        if old is None or isinstance(old, list) or isinstance(X, list):
+            return model
+        new = X[model.support] if sp.issparse(X) else to_host(data.backend.take(X, model.support))
+        old = old if sp.issparse(old) else to_host(old)
+        return model if new.shape == old.shape and not (new != old).sum() else None
+
+    def _adopt(self, model: Model, home: Backend) -> None:
+        """Set the fitted attributes, in the library and on the device of the training data."""
+        self._model, self._predictors = model, {}  # type: Model, dict[Any, Predictor]
+        vectors = model.support_vectors
+        self.support_ = home.array(model.support.astype(np.int32))
+        self.support_vectors_ = _public(np.empty((0, 0)) if vectors is None else vectors, home)
+        self.dual_coef_ = _public(
+            sp.csr_array(model.dual_coef) if sp.issparse(vectors) else model.dual_coef, home
+        )
+        self.intercept_ = home.array(model.intercept)
+        self.n_support_ = home.array(model.n_support.astype(np.int32))
+        self.kkt_gap_ = model.gap
+        self.n_iter_: Any = model.steps if model.scheme.n_classes > 1 else int(model.steps[0])
+        self.fit_status_ = int(model.status.any())
+
+    # Using a fitted model
+
+    @property
+    def coef_(self) -> Any:
+        """The weight vector of each binary problem. Only a linear kernel has them."""
+        check_is_fitted(self)
+        if self._model.coef is None:
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        coef = _public(self._model.coef.copy(), backend_of(self.intercept_))
+        if sp.issparse(coef) or isinstance(coef, np.ndarray):  # Writing to it would change nothing.
+            (coef.data if sp.issparse(coef) else coef).flags.writeable = False
+        return coef
+
+    @contextmanager
+    def _predicting(self, X: Any) -> Iterator[tuple[Predictor, Any]]:
+        """The predictor for the backend that suits `X`, and `X` checked."""
+        if "_model" not in vars(self):
+            check_is_fitted(self)
+        check_parameter(self, "device", self.device)
+        check_parameter(self, "n_threads", self.n_threads)
+        home = backend_of(X)
+        backend = select_backend(home, None)
+        if self.device is not None:
+            with suppress(NoGpuError):  # A model from a GPU still predicts on a machine without one.
+                backend = select_backend(home, self.device)
+        with backend.running(self.n_threads):
+            plain = (
+                type(X) is np.ndarray
+                and X.shape[1:] == self.shape_fit_[1:]
+                and not hasattr(self, "feature_names_in_")
+            )
+            checked = validation.checked_features(X, backend, self)
+            if not plain and len(self.shape_fit_) == 2:
+                validate_data(self, X, "no_validation", reset=False, skip_check_array=True)
+            if (backend, home) not in self._predictors:
+                self._predictors[backend, home] = Predictor(self._model, backend, home)
+            yield self._predictors[backend, home], checked
+
+    def _for_scorers(self, model: Model | None = None) -> Self:
+        """A copy, fitted with `model`, whose results are on the host: scikit-learn's metrics need that."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _results_on_host=True)
+        twin._adopt(model or self._model, backend_of(None))
+        return twin
+
+    def _results_backend(self, predictor: Predictor) -> Backend:
+        return backend_of(None) if self._results_on_host else predictor.home
+
+    def _decisions(
+        self, X: Any, finish: Callable[[Predictor, Array], Array] = lambda _, values: values[:, 0]
+    ) -> Any:
+        with self._predicting(X) as (predictor, checked):
+            return self._results_backend(predictor).array(
+                predictor.evaluate(checked, lambda values: finish(predictor, values))
+            )
+
+    def to_sklearn(self) -> Any:
+        """Convert to scikit-learn's estimator of the same name, to serve it without this library.
+
+        Returns
+        -------
+        estimator : fitted estimator of `sklearn.svm`
+            It makes the same predictions.
+
+        Raises
+        ------
+        ValueError
+            If scikit-learn has no counterpart: for the laplacian kernel, for `multiclass="ovr"` with
+            more than two classes, and for `probability=True`.
+        """
+        check_is_fitted(self)
+        return export.to_sklearn(self, self._model)
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return model_state.describe(self, self._model)
+
+    def _restore(self, fitted: dict[str, Any]) -> None:
+        self._adopt(model_state.restore(self, fitted), backend_of(None))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_model" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.sparse = self.kernel != "precomputed"
+        return tags
+
+
+def _public(matrix: Any, home: Backend) -> Any:
+    if isinstance(matrix, list):
+        return matrix
+    if not sp.issparse(matrix):
+        return home.array(matrix)
+    return home.sparse_matrix(
+        matrix if get_config()["sparse_interface"] == "sparray" else sp.csr_matrix(matrix)
+    )

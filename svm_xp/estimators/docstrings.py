@@ -1,0 +1,122 @@
+"""Documentation that several estimators share, written once."""
+
+import inspect
+from typing import TypeVar
+
+Class = TypeVar("Class", bound=type)
+
+PARTS = {
+    "C": """
+C : float, default=1.0
+    The cost of an error. A larger one fits the training data more closely.""",
+    "kernel": """
+kernel : {"rbf", "linear", "poly", "sigmoid", "laplacian", "precomputed"} or callable, default="rbf"
+    A callable is given two sets of samples, a tile at a time, and returns their kernel matrix.
+degree : int, default=3
+    The degree of "poly".
+coef0 : float, default=0.0
+    The constant term of "poly" and "sigmoid".""",
+    "gamma": """
+gamma : {"scale", "auto"} or float, default="scale"
+    The kernel's coefficient. "scale" is `1 / (n_features * X.var())`, with samples counted by their
+    weights, and "auto" is `1 / n_features`.""",
+    "solver": """
+tol : float, default=1e-3
+    On convergence the KKT gap, recomputed in float64, is at most `2 * tol` in every problem.
+shrinking : bool, default=True
+    Whether variables that seem settled may be set aside for a while. It changes only the speed.
+cache_size : "auto" or float, default="auto"
+    The megabytes for kernel values, at least 32. "auto" takes up to a quarter of the free memory.
+verbose : bool, default=False
+    Whether to show a progress bar.
+max_iter : int, default=-1
+    The most pair steps in each binary problem, or -1 for no limit.
+max_time : float, default=None
+    The most seconds for the whole fit.
+n_threads : int, default=None
+    CPU threads. None follows BLAS's current number, and -1 uses every core.
+device : {"cpu", "cuda", "cuda:N"}, default=None
+    Where to compute. None follows the arrays. Results go back to where the arrays are.""",
+    "warm_start": """
+warm_start : bool, default=False
+    Whether a fit on the same rows starts from the last solution.""",
+    "classifier": """
+probability : bool, default=False
+    Whether to calibrate `predict_proba` on five folds. It does not change `predict`.
+class_weight : dict or "balanced", default=None
+    A factor on the weight of each sample of a class. "balanced" gives classes equal total weight.
+multiclass : {"ovo", "ovr"}, default="ovo"
+    A machine for each pair of classes, which vote, or one for each class, whose scores compete.
+decision_function_shape : {"ovr", "ovo"}, default="ovr"
+    With `multiclass="ovo"`, whether `decision_function` has a column for each class or each pair.
+break_ties : bool, default=False
+    Whether equal votes go to the highest `decision_function`, not to the first class.
+random_state : int or RandomState, default=None
+    Seeds the folds of `probability=True`. None is a fixed seed.""",
+    "attributes": """
+support_ : array of shape (n_SV,)
+    The rows of X that are support vectors, by class.
+support_vectors_ : array of shape (n_SV, n_features)
+    Those rows. Empty for a precomputed kernel.
+n_support_ : array of shape (n_classes,) or (1,)
+    How many there are in each class.
+dual_coef_ : array of shape (n_classes - 1, n_SV) or (1, n_SV)
+    Their coefficients, in scikit-learn's layout. With `multiclass="ovr"`, a row for each class.
+intercept_ : array of shape (n_problems,)
+    The constant of each binary problem.
+coef_ : array of shape (n_problems, n_features)
+    The weight vectors, for the linear kernel only.
+kkt_gap_ : ndarray of shape (n_problems,)
+    How far each problem is from optimal, in the units of `tol`.
+n_iter_ : ndarray of shape (n_problems,), or int if not a classifier
+    The pair steps taken.
+fit_status_ : int
+    0 if every problem converged, else 1.
+shape_fit_ : tuple
+    The shape of the training data.
+n_features_in_ : int
+    The number of features.
+feature_names_in_ : ndarray of shape (n_features,)
+    Their names, if X had any.""",
+    "classes": """
+classes_ : array of shape (n_classes,)
+    The labels, sorted.
+class_weight_ : ndarray of shape (n_classes,)
+    The factor on each class.""",
+    "grid": """
+Cs : int or sequence of float, default=6
+    The values of C, or how many: they then rise from 1/4 by factors of 4, in units of the standard
+    deviation of y for regression.
+gammas : int or sequence, default=5
+    The values of gamma, or how many: they then lie around "scale", a factor of 4 apart.
+cv : int, splitter or iterable, default=5
+    The folds, as in `GridSearchCV`.
+scoring : str or callable, default=None
+    The scorer. None is the estimator's `score`.
+n_jobs : int, default=None
+    The joblib tasks among which the grid is shared. One task already uses every core.""",
+    "search_attributes": """
+best_params_ : dict
+    The cell with the best mean score.
+best_score_ : float
+    That score.
+best_index_ : int
+    Its place in `cv_results_`.
+best_estimator_ : estimator
+    The model with those parameters, fitted to all the data. It makes the predictions.
+cv_results_ : dict of arrays
+    The parameters, scores and times of each cell, as in `GridSearchCV`.
+n_splits_ : int
+    The number of folds.
+refit_time_ : float
+    The seconds that fitting `best_estimator_` took.""",
+}
+
+
+def with_shared_docs(cls: Class) -> Class:
+    """Fill in each `{part}` of a class's docstring."""
+    if cls.__doc__:
+        cls.__doc__ = inspect.cleandoc(cls.__doc__).format(
+            **{name: text.strip() for name, text in PARTS.items()}
+        )
+    return cls

@@ -1,0 +1,169 @@
+"""Check the caller's data, and bring it to a form that the layers below take. Nothing is modified."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.utils import check_array, column_or_1d
+
+from svm_xp.backends import Backend, HostArray, backend_of, is_device_array, to_host
+from svm_xp.kernels.points import spans
+
+
+def checked_features(X: Any, backend: Backend, estimator: Any) -> Any:
+    """A real matrix on `backend` in its own dtype, a canonical CSR array, or a list of objects."""
+    if callable(estimator.kernel) and _holds_objects(X):
+        if not len(X):
+            raise ValueError("X is empty: it has 0 samples, and at least 1 is required.")
+        return list(X.to_numpy() if hasattr(X, "to_numpy") else X)
+    if type(X).__module__.startswith("cupyx.scipy.sparse"):
+        X = X.get()
+    if sp.issparse(X):
+        X = _canonical_csr(X, estimator)
+        _check_finite(X.data[:, None], backend_of(None))
+        return X
+    if is_device_array(X):
+        if X.ndim != 2 or 0 in X.shape or backend_of(X).xp.isdtype(X.dtype, "complex floating"):
+            raise ValueError(
+                f"X has shape {tuple(X.shape)} and dtype {X.dtype}. It must be a real 2D array with at least "
+                "1 sample and 1 feature. Reshape your data with reshape(-1, 1) if it has a single feature."
+            )
+    elif not (
+        type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf" and X.itemsize <= 8
+    ):
+        if np.ma.is_masked(X):
+            raise ValueError("X has masked (missing) values. Fill them, for example with SimpleImputer.")
+        keep = isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and X.itemsize <= 8
+        X = np.asarray(X) if isinstance(X, np.matrix) else X
+        X = check_array(X, dtype=None if keep else np.float64, ensure_all_finite=False, estimator=estimator)
+    X = backend.array(X)
+    _check_finite(X, backend)
+    return X
+
+
+def _holds_objects(X: Any) -> bool:
+    """Whether the samples are something else than rows of numbers, such as strings or graphs."""
+    if sp.issparse(X) or is_device_array(X) or not hasattr(X, "__len__") or hasattr(X, "nnz"):
+        return False
+    try:
+        return np.asarray(X, dtype=np.float64).ndim != 2
+    except (TypeError, ValueError):
+        return True
+
+
+def _canonical_csr(X: Any, estimator: Any) -> Any:
+    if estimator.kernel == "precomputed":
+        raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
+    if X.ndim != 2 or 0 in X.shape or X.dtype.kind == "c":
+        check_array(X, accept_sparse=True, estimator=estimator)  # It has the words for these.
+    X = sp.csr_array(X)  # It may share the caller's arrays, so tidying needs a copy.
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X.astype(np.float64, copy=False)
+
+
+def _check_finite(X: Any, backend: Backend) -> None:
+    xp = backend.xp
+
+    def check(part: slice) -> None:
+        band = X[part, :]
+        if not to_host(xp.all(xp.isfinite(band))):
+            raise _not_finite("X", to_host(band))
+
+    if X.dtype != xp.bool:
+        backend.map(check, spans(X.shape[0], backend.tile_entries // X.shape[1]))
+
+
+def _not_finite(name: str, values: HostArray) -> ValueError:
+    if np.isnan(values).any():
+        return ValueError(f"Input {name} contains NaN. Drop those samples, or fill them with SimpleImputer.")
+    return ValueError(f"Input {name} contains infinity. Drop those samples, or replace it by a finite value.")
+
+
+def host_array(values: Any) -> HostArray:
+    return to_host(values) if is_device_array(values) else np.asarray(values)
+
+
+def checked_column(y: Any, n_samples: int, estimator: Any) -> HostArray:
+    if y is None:
+        raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    if np.ma.is_masked(y):
+        raise ValueError("y has masked (missing) values. Drop those samples.")
+    y = host_array(y)
+    if y.ndim != 1:
+        y = column_or_1d(y, warn=True)
+    if len(y) != n_samples:
+        raise ValueError(
+            f"X and y have inconsistent numbers of samples: X has {n_samples}, and y has {len(y)}."
+        )
+    if y.dtype.kind == "c":
+        raise ValueError("Complex data not supported: y must be real.")
+    if y.dtype.kind == "f" and not np.isfinite(y).all():
+        raise _not_finite("y", y)
+    return y
+
+
+def checked_numbers(name: str, values: HostArray) -> HostArray:
+    try:
+        numbers = values.astype(np.float64, casting="same_kind" if values.dtype.kind == "c" else "unsafe")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold real numbers, none of them missing: {error}") from error
+    if not np.isfinite(numbers).all():
+        raise _not_finite(name, numbers)
+    return numbers
+
+
+def encoded_labels(y: HostArray) -> tuple[HostArray, HostArray]:
+    """The sorted classes in y's own dtype, and each sample's class number."""
+    try:
+        classes, labels = np.unique(y, return_inverse=True)
+        missing = y.dtype.kind in "OmM" and any(label is None or label != label for label in classes)
+    except TypeError as error:
+        raise ValueError(
+            f"Unknown label type: y mixes types or has missing values ({error}). Give every sample a label "
+            "of one type."
+        ) from error
+    if missing:
+        raise ValueError("Input y contains NaN or None. Drop those samples, or give them a label.")
+    if y.dtype.kind in "fO":
+        fractions = [label for label in classes.tolist() if isinstance(label, float) and label % 1]
+        if fractions:
+            raise ValueError(
+                f"Unknown label type: continuous. y holds {fractions[0]}, and a classifier needs discrete "
+                "classes. Was regression (SVR) meant?"
+            )
+    return classes, labels
+
+
+def checked_weights(sample_weight: Any, n_samples: int) -> HostArray:
+    if sample_weight is None:
+        return np.ones(n_samples)
+    weights = checked_numbers("sample_weight", host_array(sample_weight))
+    if weights.shape not in ((), (n_samples,)):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}. Give one for each sample: ({n_samples},)."
+        )
+    if weights.min() < 0:
+        raise ValueError(
+            f"Negative values in sample_weight, such as {weights.min()}. Use 0 to leave a sample out."
+        )
+    if not weights.any():
+        raise ValueError(
+            "Every sample_weight is zero. Sample weights must contain at least one non-zero number."
+        )
+    if not math.isfinite(weights.sum() * n_samples):
+        raise ValueError(f"sample_weight reaches {weights.max()}, and its sum overflows. Scale it down.")
+    return np.broadcast_to(weights, n_samples).copy()
+
+
+def count_samples(X: Any) -> int:
+    return len(X) if isinstance(X, list) else int(X.shape[0])
+
+
+def host_score(metric: Callable[..., Any], y: Any, predicted: Any, sample_weight: Any) -> float:
+    """One of scikit-learn's metrics, which take device arrays only when configured to."""
+    y, predicted, weights = (to_host(a) if is_device_array(a) else a for a in (y, predicted, sample_weight))
+    return float(metric(y, predicted, sample_weight=weights))

@@ -1,0 +1,182 @@
+"""The kernels. Each is a comparison of two sets of points, then a function of every entry."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from svm_xp.backends import Array, Backend, DType, HostArray
+from svm_xp.kernels.frame import Frame
+from svm_xp.kernels.points import Points, spans
+
+# Beyond this |z|^2, a distance taken from products would lose more than four digits.
+MAX_REACH_FOR_PRODUCTS = 2e4
+
+
+class Embedding(NamedTuple):
+    """Points, with two numbers for each that stand in for its row of the Gram matrix."""
+
+    points: Points
+    size: HostArray  # |K[i, j]| is at most about size[i] * size[j] ...
+    noise: HostArray  # ... and is rounded by about eps * noise[i] * noise[j].
+
+    def suits_float32(self) -> bool:
+        """Whether entries are well within float32's range, and keep three digits or more."""
+        largest = self.size.max()
+        return bool(1e-4 < largest < 1e4 and self.noise.max() < 64 * largest)
+
+
+class Kernel(ABC):
+    """A kernel function, set up for one backend and for the data that it was fitted to."""
+
+    backend: Backend
+    entry_nanoseconds: float  # The modelled cost of an entry.
+    stacks = False  # Whether `fill` takes stacks of points.
+    may_use_float32 = True
+
+    @abstractmethod
+    def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
+        """Prepare `X[rows]` for `fill`."""
+
+    @abstractmethod
+    def fill(self, left: Points, right: Points, out: Array) -> None:
+        """Write the kernel of every left and right point into the contiguous `out`."""
+
+    def entries(self, left: Points, right: Points) -> Array:
+        out = self.backend.empty((len(left), len(right)), left.dtype)
+        self.fill(left, right, out)
+        return out
+
+    def blocks(self, points: Points, left: Array, right: Array) -> Array:
+        """`K[left[p], right[p]]` for each row `p` of two tables of indices."""
+        backend = self.backend
+        count, height, width = *left.shape, right.shape[1]
+        out = backend.empty((count, height, width), points.dtype)
+        # Stacked points are copies, and wide ones can outweigh their entries.
+        per_block = (height + width) * self.entry_nanoseconds * 50 + height * width
+        if self.stacks and per_block <= backend.tile_entries // 2:
+
+            def fill_stack(part: slice) -> None:
+                self.fill(points.take(left[part, :]), points.take(right[part, :]), out[part, ...])
+
+            backend.map(fill_stack, spans(count, int(backend.tile_entries // 2 // per_block)))
+            return out
+
+        def fill_band(task: tuple[int, slice]) -> None:
+            block, band = task
+            self.fill(points.take(left[block, band]), points.take(right[block, :]), out[block, band, :])
+
+        bands = spans(height, backend.tile_entries // width, -(-backend.n_threads // count))
+        backend.map(fill_band, [(block, band) for block in range(count) for band in bands])
+        return out
+
+    def product(self, left: Points, right: Points, weights: Array) -> Array:
+        """`K[left, right] @ weights`, a tile at a time."""
+        backend = self.backend
+        out = backend.zeros((len(left), weights.shape[1]))
+        strips = spans(len(right), backend.tile_entries // 512)
+
+        def multiply_band(band: slice) -> None:
+            for strip in strips:
+                out[band, :] += self.entries(left.span(band), right.span(strip)) @ weights[strip, :]
+
+        backend.map(multiply_band, self.bands(len(left), len(right)))
+        return out
+
+    def bands(self, height: int, width: int, longest: int = sys.maxsize) -> list[slice]:
+        """Cut rows into a task for each thread or more, each with strips of one tile."""
+        backend = self.backend
+        worth_threads = height * width * self.entry_nanoseconds > 5e5
+        longest = min(longest, backend.tile_entries // min(width, backend.tile_entries // 512))
+        return spans(height, longest, backend.n_threads if worth_threads else 1)
+
+
+class FeatureKernel(Kernel):
+    """A built-in kernel: a function of the points `z = scale * (x - origin)`."""
+
+    def __init__(self, frame: Frame, gamma: float, degree: int, coef0: float) -> None:
+        self.frame, self.gamma, self.degree, self.coef0 = frame, gamma, degree, coef0
+        self.backend, self.entry_nanoseconds = frame.backend, frame.entry_nanoseconds
+        self.stacks = not frame.sparse
+
+
+class LinearKernel(FeatureKernel):
+    """`x @ y`."""
+
+    def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
+        points, norms = self.frame.embed(X, rows, 1.0, lambda norms: 0 * norms, dtype)
+        return Embedding(points, np.sqrt(norms), np.sqrt(norms))
+
+    def fill(self, left: Points, right: Points, out: Array) -> None:
+        left.products_into(right, out)
+
+
+class AffineKernel(FeatureKernel):
+    """A function of `gamma * x @ y + coef0`."""
+
+    def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
+        scale, half = math.sqrt(self.gamma), self.coef0 / 2
+        points, norms = self.frame.embed(X, rows, scale, lambda norms: 0 * norms + half, dtype)
+        return Embedding(points, *self.size_and_noise(np.sqrt(norms + abs(self.coef0))))
+
+    @abstractmethod
+    def size_and_noise(self, lengths: HostArray) -> tuple[HostArray, HostArray]:
+        """The embedding's bounds, given that an argument is at most `lengths[i] * lengths[j]`."""
+
+
+class PolynomialKernel(AffineKernel):
+    """`(gamma * x @ y + coef0) ** degree`."""
+
+    def size_and_noise(self, lengths: HostArray) -> tuple[HostArray, HostArray]:
+        size = lengths**self.degree
+        return size, size * math.sqrt(max(1, self.degree))
+
+    def fill(self, left: Points, right: Points, out: Array) -> None:
+        left.products_into(right, out)
+        self.backend.power(out, self.degree)
+
+
+class SigmoidKernel(AffineKernel):
+    """`tanh(gamma * x @ y + coef0)`."""
+
+    def size_and_noise(self, lengths: HostArray) -> tuple[HostArray, HostArray]:
+        return np.minimum(lengths, 1), lengths
+
+    def fill(self, left: Points, right: Points, out: Array) -> None:
+        left.products_into(right, out)
+        self.backend.apply("tanh", out)
+
+
+class RbfKernel(FeatureKernel):
+    """`exp(-gamma * |x - y|^2)`. The exponent is `z_i @ z_j - |z_i|^2 / 2 - |z_j|^2 / 2`."""
+
+    def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
+        scale = math.sqrt(2) * math.sqrt(self.gamma)
+        points, norms = self.frame.embed(X, rows, scale, lambda norms: -0.5 * norms, dtype)
+        return Embedding(points, np.ones(len(rows)), np.sqrt(1 + np.minimum(norms, MAX_REACH_FOR_PRODUCTS)))
+
+    def fill(self, left: Points, right: Points, out: Array) -> None:
+        # If only one side is far out, its entries are zero however they are rounded.
+        nearer, farther = sorted((left.reach, right.reach))
+        if nearer <= MAX_REACH_FOR_PRODUCTS and farther < 1e30:
+            left.products_into(right, out)
+        else:
+            left.distances_into(right, 2, out)
+            out *= -0.5
+        self.backend.apply("exp", out)
+
+
+class LaplacianKernel(FeatureKernel):
+    """`exp(-gamma * |x - y|_1)`."""
+
+    def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
+        points, norms = self.frame.embed(X, rows, self.gamma, lambda norms: norms, dtype)
+        lengths = np.minimum(np.sqrt(norms * max(1, self.frame.width)), MAX_REACH_FOR_PRODUCTS)
+        return Embedding(points, np.ones(len(rows)), np.sqrt(1 + lengths))
+
+    def fill(self, left: Points, right: Points, out: Array) -> None:
+        left.distances_into(right, 1, out)
+        out *= -1
+        self.backend.apply("exp", out)

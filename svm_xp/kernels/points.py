@@ -1,0 +1,136 @@
+"""Rows of data in the form in which a kernel compares them.
+
+Dense and sparse points hold coordinates `z` and an offset `u` for each row, and offer two
+comparisons: `z_i @ z_j + u_i + u_j`, and the sum of `|z_i - z_j| ** power`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
+
+
+@dataclass(frozen=True, slots=True)
+class DensePoints:
+    """Each row is `[z, u, 1]`. With one side as `[z, 1, u]`, a matrix product adds the offsets."""
+
+    backend: Backend
+    array: Array  # (rows, features + 2), or a stack of such
+    reach: float  # At least the largest |z|^2.
+
+    def __len__(self) -> int:
+        return self.array.shape[-2]
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def coordinates(self) -> Array:
+        return self.array[..., :-2]
+
+    def take(self, rows: Array) -> "DensePoints":
+        return DensePoints(self.backend, self.backend.take(self.array, rows), self.reach)
+
+    def span(self, part: slice) -> "DensePoints":
+        return DensePoints(self.backend, self.array[part, :], self.reach)
+
+    def products_into(self, other: "DensePoints", out: Array) -> None:
+        if len(self) <= len(other):
+            self.backend.matmul_into(self._swapped(), other.array.mT, out)
+        else:
+            self.backend.matmul_into(self.array, other._swapped().mT, out)
+
+    def distances_into(self, other: "DensePoints", power: int, out: Array) -> None:
+        left, right = self.coordinates, other.coordinates
+        for block in np.ndindex(out.shape[:-2]):
+            self.backend.distances_into(left[*block, ...], right[*block, ...], power, out[*block, ...])
+
+    def combine(self, weights: Array) -> Array:
+        """`weights @ z`."""
+        return weights @ self.coordinates
+
+    def project(self, vectors: Array) -> Array:
+        """`vectors @ z.T`."""
+        return vectors @ self.coordinates.T
+
+    def _swapped(self) -> Array:
+        swapped = self.backend.xp.asarray(self.array, copy=True)
+        swapped[..., -2], swapped[..., -1] = self.array[..., -1], self.array[..., -2]
+        return swapped
+
+
+@dataclass(frozen=True, slots=True)
+class SparsePoints:
+    backend: Backend
+    sparse: SparseRows
+    dtype: DType
+    reach: float
+
+    def __len__(self) -> int:
+        return len(self.sparse.rows)
+
+    def take(self, rows: Array) -> "SparsePoints":
+        return self.span(to_host(rows))
+
+    def span(self, part: slice | HostArray) -> "SparsePoints":
+        matrix, offsets, rows = self.sparse
+        return SparsePoints(self.backend, SparseRows(matrix, offsets, rows[part]), self.dtype, self.reach)
+
+    def products_into(self, other: "SparsePoints", out: Array) -> None:
+        self.backend.sparse_product_into(self.sparse, other.sparse, out)
+
+    def distances_into(self, other: "SparsePoints", power: int, out: Array) -> None:
+        """A few rows at a time, made dense in their own columns. Elsewhere they are zero."""
+        backend = self.backend
+        left, right = self.sparse.own_matrix(), other.sparse.own_matrix()
+        powers, by_column = abs(right) ** power, right.tocsc()
+        for rows in spans(len(self), 64):
+            few = left[rows]
+            columns = np.unique(few.indices)
+            elsewhere = np.ones(right.shape[1], right.dtype)
+            elsewhere[columns] = 0
+            out[rows, :] = backend.array(powers @ elsewhere, out.dtype)
+            part = backend.empty((few.shape[0], len(other)), out.dtype)
+            for some in spans(columns.size, backend.tile_entries // max(64, len(other))):
+                dense = [backend.densify(side[:, columns[some]], out.dtype) for side in (few, by_column)]
+                backend.distances_into(dense[0], dense[1], power, part)
+                out[rows, :] += part
+
+    def combine(self, weights: Array) -> HostArray:
+        return to_host(weights) @ self.sparse.own_matrix()
+
+    def project(self, vectors: HostArray) -> Array:
+        return self.backend.array((self.sparse.own_matrix() @ vectors.T).T)
+
+
+@dataclass(frozen=True, slots=True)
+class IndexPoints:
+    """Rows of the caller's own data, for a kernel that the caller supplies."""
+
+    source: Any
+    rows: HostArray
+    dtype: DType
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: Array) -> "IndexPoints":
+        return self.span(to_host(rows))
+
+    def span(self, part: slice | HostArray) -> "IndexPoints":
+        return IndexPoints(self.source, self.rows[part], self.dtype)
+
+
+Points: TypeAlias = Any  # One of the classes above. Both sides of a comparison have the same one.
+
+
+def spans(total: int, longest: int, multiple_of: int = 1) -> list[slice]:
+    """Cut `range(total)` evenly into slices of at most `longest`, in number a multiple if it can."""
+    if total <= longest and multiple_of == 1:
+        return [slice(0, total)] if total else []
+    count = -(-total // max(1, longest))
+    count = min(total, -(-count // multiple_of) * multiple_of)
+    return [slice(total * part // count, total * (part + 1) // count) for part in range(count)]

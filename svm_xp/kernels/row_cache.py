@@ -1,0 +1,51 @@
+"""Kernel rows against one segment, kept for reuse. The directory is on the host."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from svm_xp.backends import Array, Backend, DType, HostArray
+
+
+class Plan(NamedTuple):
+    """Where some rows are to be found. Each `HostArray` but `slots` holds positions among them."""
+
+    hits: HostArray
+    slots: HostArray
+    misses: list[tuple[HostArray, int | None]]  # Runs to compute, each with its first slot, if any.
+
+
+class RowCache:
+    """A ring of slots: the oldest rows make way. A run of new rows is computed straight into it.
+
+    Each strip of the segment has its own contiguous table, which one thread uses at a time.
+    """
+
+    def __init__(
+        self, backend: Backend, n_rows: int, capacity: int, strips: list[slice], dtype: DType, *, eager: bool
+    ) -> None:
+        self.tables: list[Array] = [backend.empty((capacity, s.stop - s.start), dtype) for s in strips]
+        self._slot_of = np.full(n_rows + 1, -1, np.int32)  # The last place stands for no row.
+        self._row_in = np.full(capacity, n_rows)
+        self._next_slot = 0
+        # Most rows change once, to a bound. Unless entries are dear, wait for a second request.
+        self._worth_keeping = np.full(n_rows, eager)
+
+    def plan(self, rows: HostArray) -> Plan:
+        """Find distinct `rows`, and give slots to new ones. Read the hits before writing those."""
+        slots = self._slot_of[rows]
+        hits = np.flatnonzero(slots >= 0)
+        missing = slots < 0
+        kept = np.flatnonzero(missing & self._worth_keeping[rows])[: len(self._row_in)]
+        self._worth_keeping[rows] = True
+        missing[kept] = False
+        misses: list[tuple[HostArray, int | None]] = [(np.flatnonzero(missing), None)]
+        while kept.size:
+            first = self._next_slot
+            run, kept = kept[: len(self._row_in) - first], kept[len(self._row_in) - first :]
+            taken = np.arange(first, first + run.size)
+            self._slot_of[self._row_in[taken]] = -1
+            self._slot_of[rows[run]], self._row_in[taken] = taken, rows[run]
+            self._next_slot = (first + run.size) % len(self._row_in)
+            misses.append((run, first))
+        return Plan(hits, slots[hits].astype(np.int64), misses)

@@ -1,0 +1,43 @@
+"""A kernel as plain parameters, which is how a model stores it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from svm_xp.backends import Backend, HostArray
+from svm_xp.kernels import formulas
+from svm_xp.kernels.frame import Frame
+from svm_xp.kernels.supplied import CallableKernel, PrecomputedKernel
+
+FORMULAS: dict[str, type[formulas.FeatureKernel]] = {
+    "linear": formulas.LinearKernel,
+    "poly": formulas.PolynomialKernel,
+    "rbf": formulas.RbfKernel,
+    "sigmoid": formulas.SigmoidKernel,
+    "laplacian": formulas.LaplacianKernel,
+}
+KERNEL_NAMES = (*FORMULAS, "precomputed")
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    name: str | Callable[..., Any]
+    gamma: float
+    degree: int
+    coef0: float
+
+    def bind(
+        self, backend: Backend, home: Backend, X: Any, rows: HostArray, *, training: bool, zero_sum: bool
+    ) -> formulas.Kernel:
+        """Set the kernel up for `X[rows]`. A callable is handed arrays of `home`.
+
+        `zero_sum` says that the coefficients will sum to zero. Moving the origin then changes
+        only the intercept of a linear model.
+        """
+        if callable(self.name):
+            return CallableKernel(backend, home, self.name, training=training)
+        if self.name == "precomputed":
+            return PrecomputedKernel(backend, training=training)
+        centred = self.name in ("rbf", "laplacian") or (self.name == "linear" and zero_sum)
+        frame = Frame(backend, X, rows, centred=centred, by_products=self.name != "laplacian")
+        return FORMULAS[self.name](frame, self.gamma, self.degree, self.coef0)

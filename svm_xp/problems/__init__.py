@@ -1,0 +1,1 @@
+"""Turn data into duals (formulations, class pairs, folds), and solutions into a model."""

@@ -1,0 +1,91 @@
+"""From the machines' decision values, `(rows, machines)`, to classes, scores and probabilities."""
+
+import numpy as np
+
+from svm_xp.backends import Array, Backend, HostArray
+from svm_xp.problems.scheme import Scheme
+
+# No pair is taken as certain, which keeps the coupling's linear system regular.
+LEAST_PAIR_CHANCE = 1e-7
+
+
+class Decider:
+    def __init__(self, scheme: Scheme, backend: Backend) -> None:
+        self.scheme, self.backend, self.xp = scheme, backend, backend.xp
+        if scheme.is_pairwise:
+            self._machines = backend.array(scheme.machines_by_slot.ravel())
+            self._is_first = backend.array(np.arange(scheme.n_slots) >= np.arange(scheme.n_classes)[:, None])
+
+    def winners(self, values: Array) -> Array:
+        """Class numbers. Among classes with equal votes the first wins, as in LIBSVM."""
+        xp = self.xp
+        if self.scheme.n_classes <= 2:
+            return xp.astype(values[:, 0] > 0, xp.int32)
+        return xp.argmax(self._votes(values > 0) if self.scheme.is_pairwise else values, axis=1)
+
+    def is_certain(self, values: Array, errors: Array) -> Array:
+        """Whether no change of the values within `errors` can change the winner."""
+        xp = self.xp
+        if self.scheme.n_classes <= 2:
+            return xp.abs(values[:, 0]) > errors[:, 0]
+        least, most, clear = values - errors, values + errors, xp.all(xp.abs(values) > errors, axis=1)
+        if self.scheme.is_pairwise:
+            surely, perhaps = self._by_class(least > 0), self._by_class(most > 0)
+            least = xp.count_nonzero(xp.where(self._is_first, surely, ~perhaps), axis=2)
+            most = xp.count_nonzero(xp.where(self._is_first, perhaps, ~surely), axis=2)
+        unrivalled = xp.count_nonzero(most >= xp.max(least, axis=1, keepdims=True), axis=1) == 1
+        return (unrivalled & xp.all(xp.isfinite(values), axis=1)) | (clear & self.scheme.is_pairwise)
+
+    def class_scores(self, values: Array) -> Array:
+        """scikit-learn's score of a class: its votes, and its summed decisions squeezed under 1/3."""
+        xp = self.xp
+        own = self._by_class(values)
+        total = xp.sum(xp.where(self._is_first, own, -own), axis=2)
+        return xp.astype(self._votes(values > 0), values.dtype) + total / (3 * (xp.abs(total) + 1))
+
+    def probabilities(self, values: Array, winners: Array, calibration: HostArray) -> Array:
+        xp, parameters = self.xp, self.backend.array(calibration)
+        odds = values * parameters[:, 0] + parameters[:, 1]
+        if self.scheme.is_pairwise:
+            chances = self._couple(
+                xp.clip((1 + xp.tanh(odds / 2)) / 2, LEAST_PAIR_CHANCE, 1 - LEAST_PAIR_CHANCE)
+            )
+        else:
+            odds = xp.concat([xp.zeros_like(odds), odds], axis=1) if self.scheme.n_classes == 2 else odds
+            chances = xp.exp(odds - xp.max(odds, axis=1, keepdims=True))
+        chances = self._lift_winners(
+            xp.maximum(chances, float(xp.finfo(chances.dtype).smallest_normal) ** 0.5), winners
+        )
+        return chances / xp.sum(chances, axis=1, keepdims=True)
+
+    def _by_class(self, by_machine: Array) -> Array:
+        """`(rows, classes, rivals)`: each class's machine against each other class."""
+        return self.xp.reshape(self.xp.take(by_machine, self._machines, axis=1), (-1, *self._is_first.shape))
+
+    def _votes(self, first_wins: Array) -> Array:
+        return self.xp.count_nonzero(self._by_class(first_wins) == self._is_first, axis=2)
+
+    def _couple(self, first_wins: Array) -> Array:
+        """The second method of Wu, Lin and Weng (2004): least squares on `r_ji * p_i - r_ij * p_j`."""
+        xp, backend, k = self.xp, self.backend, self.scheme.n_classes
+        own = self._by_class(first_wins)
+        wins = xp.where(self._is_first, own, 1 - own)
+        # Put each class's rivals back in their columns, around a diagonal.
+        columns = np.minimum(np.arange(k) - (np.arange(k) > np.arange(k)[:, None]), k - 2)
+        places = backend.array((columns + (k - 1) * np.arange(k)[:, None]).ravel())
+        products = xp.take(xp.reshape(wins * (1 - wins), (-1, k * (k - 1))), places, axis=1)
+        diagonal = xp.sum((1 - wins) ** 2, axis=2, keepdims=True)
+        matrix = xp.where(backend.array(np.eye(k, dtype=bool)), diagonal, -xp.reshape(products, (-1, k, k)))
+        # Adding ones makes it definite and only rescales the solution under `sum(p) = 1`.
+        return xp.linalg.solve(matrix + 1, xp.ones_like(diagonal))[:, :, 0]
+
+    def _lift_winners(self, chances: Array, winners: Array) -> Array:
+        """Average each winner with the classes that outrank it, and put it just ahead of them."""
+        xp, backend = self.xp, self.backend
+        k = chances.shape[1]
+        is_winner = backend.array(np.arange(k), winners.dtype) == winners[:, None]
+        own = xp.sum(xp.where(is_winner, chances, 0.0), axis=1, keepdims=True)
+        rivals = -xp.sort(-xp.where(is_winner, 0.0, chances), axis=1)
+        pooled = (own + xp.cumulative_sum(rivals, axis=1)) / backend.array(np.arange(2.0, k + 2))
+        level = xp.maximum(own, xp.max(pooled, axis=1, keepdims=True))
+        return xp.where(is_winner, level * (1 + 1e-6), xp.minimum(chances, level))

@@ -1,0 +1,69 @@
+"""The solved machines of one model, gathered batch by batch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from svm_xp.backends import HostArray
+from svm_xp.problems.scheme import Scheme
+from svm_xp.solver import Solution, Status
+
+# The score of a one-vs-rest class without weight: finite in float32, and below every real one.
+NEVER_PREDICTED = -1e30
+
+
+class Solved(NamedTuple):
+    """A batch of problems, each one machine under one weighting of the rows."""
+
+    weightings: HostArray
+    members: HostArray  # Each machine's place in its wave ...
+    machines: HostArray  # ... and in the model.
+    # These four are (problems, variables).
+    rows: HostArray  # Of the training set.
+    slots: HostArray
+    signs: HostArray
+    linear: HostArray
+    solution: Solution
+    margins: HostArray
+
+    @property
+    def intercepts(self) -> HostArray:
+        return self.solution.levels.sum(axis=1) / self.solution.levels.shape[1]
+
+    @property
+    def divisors(self) -> HostArray:
+        return np.where(self.margins > 0, self.margins, 1.0)
+
+    def decisions(self) -> HostArray:
+        """The decision value at every variable's row, held out or not. It is in the gradient."""
+        return (self.linear - self.solution.gradient + self.intercepts[:, None]) / self.divisors[:, None]
+
+
+class Machines:
+    def __init__(self, scheme: Scheme, n_rows: int) -> None:
+        self.scheme, count = scheme, scheme.n_machines
+        self.beta = np.zeros((scheme.n_slots, n_rows))  # Not yet divided by the margins.
+        self.intercept, self.divisor, self.gap = np.zeros(count), np.ones(count), np.zeros(count)
+        self.steps, self.status = np.zeros(count, np.int64), np.zeros(count, np.int64)
+
+    def store(self, solved: Solved, weighting: int) -> None:
+        own = np.flatnonzero(solved.weightings == weighting)
+        solution, machines = solved.solution, solved.machines[own]
+        problem, variable = np.nonzero(solution.beta[own])
+        used = own[problem], variable
+        np.add.at(self.beta, (solved.slots[used], solved.rows[used]), solution.beta[used])
+        self.intercept[machines], self.divisor[machines] = solved.intercepts[own], solved.divisors[own]
+        self.gap[machines], self.steps[machines] = solution.gap[own], solution.steps[own]
+        flat = (solved.margins == 0) & (solution.status == Status.CONVERGED)
+        self.status[machines] = np.where(flat, Status.NO_MARGIN, solution.status)[own]
+
+    def rule_out(self, absent: HostArray) -> None:
+        """Make each class that is `absent` lose to every class that is not."""
+        if self.scheme.is_pairwise:
+            first, second = (absent[side] for side in self.scheme.pairs)
+            settled, intercept = first | second, second.astype(float) - first
+        elif self.scheme.n_classes > 2:
+            settled, intercept = absent, np.full(len(absent), NEVER_PREDICTED)
+        else:
+            settled, intercept = absent.any(keepdims=True), np.where(absent[:1], 1.0, -1.0)
+        self.intercept[settled], self.divisor[settled], self.status[settled] = intercept[settled], 1, 0

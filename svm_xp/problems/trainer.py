@@ -1,0 +1,171 @@
+"""Solve the machines of one data set and one kernel, under any number of weightings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import scipy.sparse as sp
+
+from svm_xp.backends import Backend, HostArray, to_host
+from svm_xp.kernels import Gram, KernelSpec, LinearKernel, make_gram
+from svm_xp.kernels.points import spans
+from svm_xp.problems.formulations import LARGEST_BOUND, Formulation
+from svm_xp.problems.machines import Machines, Solved
+from svm_xp.problems.model import Model
+from svm_xp.problems.scheme import Scheme
+from svm_xp.problems.training_set import TrainingSet
+from svm_xp.problems.waves import BYTES_PER_VARIABLE, Wave, max_variables, plan_waves
+from svm_xp.solver import Limits, solve
+
+
+class Watcher(Protocol):
+    def start_batch(self, n_problems: int) -> None: ...
+
+    def report(self, gap: float, n_done: int, n_support: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Data:
+    """Checked training data. `X` is on `backend`, or is a SciPy CSR matrix, or a list of objects."""
+
+    X: Any
+    labels: HostArray  # Class numbers, or zeros.
+    targets: HostArray  # For regression, or zeros.
+    weights: HostArray
+    scheme: Scheme
+    backend: Backend
+    home: Backend  # Where the caller's data came from.
+
+
+class Trainer:
+    def __init__(
+        self,
+        data: Data,
+        spec: KernelSpec,
+        kind: Formulation,
+        limits: Limits,
+        weightings: HostArray,
+        watcher: Watcher | None = None,
+    ) -> None:
+        """Each row of `weightings` weighs the caller's rows. Formulations must be of the class of `kind`."""
+        self.weightings = weightings
+        self.data, self.spec, self.kind, self.watcher = data, spec, kind, watcher
+        self.limits = limits if watcher is None else replace(limits, report=watcher.report)
+        has_features = isinstance(spec.name, str) and spec.name != "precomputed"
+        self.set = TrainingSet(
+            data.backend, data.X, data.labels, data.targets, weightings, merge=has_features
+        )
+        self.merged_weightings = self.set.merge(weightings)
+        self.kernel = spec.bind(
+            data.backend, data.home, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum
+        )
+
+    def new_machines(self) -> Machines:
+        return Machines(self.data.scheme, len(self.set.rows))
+
+    def waves(self) -> Iterator[tuple[Wave, Gram]]:
+        data, budget = self.data, self.limits.budget
+        for wave in plan_waves(
+            self.set.labels, data.scheme, self.kind.variables_per_row, self.kernel, budget
+        ):
+            yield (
+                wave,
+                make_gram(self.kernel, data.X, self.set.rows[wave.rows], wave.layouts, budget, fast=True),
+            )
+
+    def solve(
+        self,
+        wave: Wave,
+        gram: Gram,
+        formulation: Formulation,
+        weights: HostArray,
+        starts: Sequence[HostArray] | None,
+        tol: float,
+    ) -> Iterator[Solved]:
+        """Solve the wave under each row of merged `weights`, each from its table in `starts`."""
+        n_problems, size = len(wave.machines) * len(weights), gram.n_variables
+        few = n_problems * size * BYTES_PER_VARIABLE < 2**24
+        for part in spans(
+            n_problems, n_problems if few else max_variables(self.kernel, self.limits.budget) // size
+        ):
+            members, weightings = np.divmod(np.arange(part.start, part.stop), len(weights))
+            layouts = wave.layout_of[members]
+            rows, slots = (
+                wave.rows[wave.layouts.rows[layouts]],
+                wave.slots[members].repeat(wave.layouts.width, 1),
+            )
+            signs = np.where(self.set.labels[rows] == wave.positive_class[members, None], 1.0, -1.0)
+            if formulation.variables_per_row == 2:
+                signs[:, size // 2 :] = -1
+            own_weights = weights[weightings[:, None], rows] * wave.layouts.real[layouts]
+            duals = formulation.duals(signs, self.set.targets[rows], own_weights)
+            start = None
+            if starts is not None:
+                start = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)])
+                start = formulation.start_from(start * (own_weights > 0), duals)
+            if self.watcher is not None:
+                self.watcher.start_batch(len(members))
+            solution = solve(duals, layouts, start, tol, gram, self.limits)
+            margins = formulation.margins(solution)
+            yield Solved(
+                weightings,
+                members,
+                wave.machines[members],
+                rows,
+                slots,
+                signs,
+                duals.linear,
+                solution,
+                margins,
+            )
+
+    def model(self, machines: Machines, formulation: Formulation, weights: HostArray) -> Model:
+        """The model in the caller's rows, of which `weights` were those solved for."""
+        data, scheme = self.data, self.data.scheme
+        absent = np.bincount(data.labels, weights, scheme.n_classes) == 0
+        if absent.any():
+            machines.rule_out(absent)
+        support, dual_coef = self.set.split(
+            machines.beta, np.minimum(formulation.bound * weights, LARGEST_BOUND)
+        )
+        by_class = np.argsort(data.labels[support], kind="stable")
+        support, dual_coef = support[by_class], np.ascontiguousarray(dual_coef[:, by_class])
+        if (machines.divisor != 1).any():
+            dual_coef /= machines.divisor[scheme.machines_by_slot[data.labels[support]].T]
+        model = Model(
+            kernel=self.spec,
+            scheme=scheme,
+            support=support,
+            support_vectors=self._rows_of_data(support),
+            n_support=np.bincount(data.labels[support], minlength=scheme.n_classes),
+            dual_coef=dual_coef,
+            intercept=machines.intercept / machines.divisor,
+            gap=machines.gap,
+            steps=machines.steps,
+            status=machines.status,
+        )
+        return (
+            self._with_weight_vectors(model, self.kernel) if isinstance(self.kernel, LinearKernel) else model
+        )
+
+    def _rows_of_data(self, rows: HostArray) -> Any:
+        data = self.data
+        if self.spec.name == "precomputed":
+            return None
+        if isinstance(data.X, list):
+            return [data.X[row] for row in rows]
+        if sp.issparse(data.X):
+            return data.X[rows].astype(np.float64, copy=False)
+        return data.home.array(data.backend.take(data.X, rows), data.home.real)
+
+    def _with_weight_vectors(self, model: Model, kernel: LinearKernel) -> Model:
+        """Sum the vectors about the kernel's origin, where they keep their digits."""
+        X, frame = self.data.X, kernel.frame
+        vectors = frame.shifted(X, model.support) if model.support.size else sp.csr_array((0, X.shape[1]))
+        coef = model.machine_coefficients() @ (vectors if sp.issparse(vectors) else to_host(vectors))
+        if sp.issparse(coef) and not sp.issparse(X):
+            coef = coef.toarray()
+        return replace(
+            model, coef=coef, intercept=model.intercept - coef[:, frame.origin_columns] @ frame.origin
+        )

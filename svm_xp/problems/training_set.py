@@ -1,0 +1,122 @@
+"""The rows that the solver sees: those with weight, equal ones merged, shuffled within classes."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from svm_xp.backends import Backend, HostArray, to_host
+from svm_xp.kernels.points import spans
+
+# Fewer rows are solved in so few rounds that neither their order nor their repeats matter.
+MIN_ROWS_TO_ARRANGE = 500
+
+
+class TrainingSet:
+    """`rows` indexes the caller's data, and `merged_into` maps that to a place in `rows`, or -1.
+
+    Ties between variables are broken by position, so shuffling makes sorted data as good as any.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        X: Any,
+        labels: HostArray,
+        targets: HostArray,
+        weightings: HostArray,
+        *,
+        merge: bool,
+    ) -> None:
+        weights = weightings.max(axis=0)
+        used = np.flatnonzero(weights)
+        leader = np.arange(len(weights))
+        rows = used
+        if len(used) >= MIN_ROWS_TO_ARRANGE:
+            if merge and _keeps_equal_weights_equal(weightings, labels, weights):
+                leader = _first_equal_rows(backend, X, np.vstack([labels, targets, weights]))
+            rows = np.random.default_rng(0).permutation(used[leader[used] == used])
+        self.rows = rows[np.argsort(labels[rows], kind="stable")]
+        self.labels, self.targets = labels[self.rows], targets[self.rows]
+        places = np.full(len(weights), -1)
+        places[self.rows] = np.arange(len(rows))
+        self.merged_into = places[leader]
+        self.has_repeats = len(rows) < len(used)
+
+    def merge(self, values: HostArray) -> HostArray:
+        """Sum each row of `values`, which has a column for each of the caller's rows."""
+        if not self.has_repeats:
+            return values[:, self.rows]
+        return np.array([np.bincount(self.merged_into + 1, row, len(self.rows) + 1)[1:] for row in values])
+
+    def split(self, coefficients: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
+        """The caller's rows that have coefficients, in order, and those coefficients.
+
+        Equal rows fill up to their bounds one by one, so that few become support vectors.
+        """
+        rows = np.flatnonzero(np.append(coefficients.any(axis=0), False)[self.merged_into] & (bounds > 0))
+        places = self.merged_into[rows]
+        merged = coefficients[:, places]
+        if not self.has_repeats:
+            return rows, merged
+        order = np.argsort(places, kind="stable")
+        earlier = np.empty(len(rows))
+        earlier[order] = np.arange(len(rows)) - np.searchsorted(places[order], places[order])
+        left, bound = np.abs(merged) - earlier * bounds[rows], bounds[rows]
+        rounding = 1e-12 * np.abs(merged)
+        shares = np.where(left >= bound - rounding, bound, left * (left > rounding))
+        kept = shares.any(axis=0)
+        return rows[kept], (np.sign(merged) * shares)[:, kept]
+
+
+def _keeps_equal_weights_equal(weightings: HostArray, labels: HostArray, largest: HostArray) -> bool:
+    """Whether rows of one class and one `largest` weight have, in each weighting, one weight or none."""
+    if len(weightings) == 1:
+        return True
+    order = np.lexsort((largest, labels))
+    for weights in weightings:
+        rows = order[weights[order] > 0]
+        alike = (np.diff(labels[rows]) == 0) & (np.diff(largest[rows]) == 0)
+        if (alike & (np.diff(weights[rows]) != 0)).any():
+            return False
+    return True
+
+
+def _first_equal_rows(backend: Backend, X: Any, tags: HostArray) -> HostArray:
+    """For each row, the first one with equal features and tags. A missed match only costs time."""
+    mixer = np.random.default_rng(0).normal(size=4099)
+    hashes = _project(backend, X, mixer) + mixer[: len(tags)] @ tags
+    order = np.argsort(hashes)
+    hashes = hashes[order]
+    starts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
+    leader = np.empty_like(order)
+    leader[order] = np.minimum.reduceat(order, starts).repeat(np.diff(starts, append=len(order)))
+
+    followers = np.flatnonzero(leader != np.arange(len(leader)))
+
+    def undo_false_matches(part: slice) -> None:
+        rows = followers[part]
+        if sp.issparse(X):
+            differ = np.diff((X[rows] != X[leader[rows]]).indptr) > 0
+        else:
+            differ = to_host(backend.xp.any(backend.take(X, rows) != backend.take(X, leader[rows]), axis=1))
+        rows = rows[differ | (tags[:, rows] != tags[:, leader[rows]]).any(axis=0)]
+        leader[rows] = rows
+
+    width = 1 + X.nnz // X.shape[0] if sp.issparse(X) else X.shape[1]
+    backend.map(undo_false_matches, spans(len(followers), backend.tile_entries // 4 // width))
+    return leader
+
+
+def _project(backend: Backend, X: Any, mixer: HostArray) -> HostArray:
+    if sp.issparse(X):
+        return sp.csr_array((X.data, X.indices % len(mixer), X.indptr), (X.shape[0], len(mixer))) @ mixer
+    direction = backend.array(np.resize(mixer, X.shape[1]))
+
+    def project(part: slice) -> HostArray:
+        return to_host(backend.array(X[part, :], backend.real) @ direction)
+
+    # Parts of whole multiples of 64 rows, so that BLAS rounds equal rows alike.
+    height = 64 * max(1, backend.tile_entries // 64 // X.shape[1])
+    parts = [slice(start, min(start + height, X.shape[0])) for start in range(0, X.shape[0], height)]
+    return np.concatenate(backend.map(project, parts))

@@ -1,0 +1,91 @@
+"""Group a model's machines into waves, each of which shares one Gram operator."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from svm_xp.backends import HostArray
+from svm_xp.kernels import Budget, Kernel, Layouts, holds_whole
+from svm_xp.problems.scheme import Scheme
+
+# All that the solver and its temporaries hold for one variable.
+BYTES_PER_VARIABLE = 256
+
+
+class Wave(NamedTuple):
+    rows: HostArray  # Of the training set. The layouts index these.
+    layouts: Layouts
+    # The rest have a row for each machine of the wave.
+    machines: HostArray
+    layout_of: HostArray
+    positive_class: HostArray
+    slots: HostArray  # Where the coefficients of each of its segments go.
+
+
+def max_variables(kernel: Kernel, budget: Budget) -> int:
+    """The variables in one batch: enough to fill the device, within a share of the budget."""
+    return budget.allow(2 * kernel.backend.tile_entries * BYTES_PER_VARIABLE, 1 / 2) // BYTES_PER_VARIABLE
+
+
+def plan_waves(
+    labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget
+) -> Iterator[Wave]:
+    """`labels` are sorted. A class without rows is in no machine."""
+    starts = np.searchsorted(labels, np.arange(scheme.n_classes + 1))
+    sizes = starts[1:] - starts[:-1]
+    present = np.flatnonzero(sizes)
+    if not scheme.is_pairwise:
+        layouts = Layouts(np.array([0, len(labels)]), np.zeros((1, copies), int))
+        machines = present if scheme.n_classes > 2 else np.zeros(1, int)
+        positive = present if scheme.n_classes > 2 else np.array([scheme.n_classes - 1])
+        yield Wave(
+            np.arange(len(labels)),
+            layouts,
+            machines,
+            0 * machines,
+            positive,
+            machines[:, None].repeat(copies, 1),
+        )
+        return
+    for group, other in itertools.combinations_with_replacement(
+        _group_classes(present, sizes, kernel, budget), 2
+    ):
+        own, opposed = group[:, None].repeat(len(other), 1), other[None, :].repeat(len(group), 0)
+        wanted = own < opposed if other is group else np.ones(own.shape, bool)
+        if not wanted.any():
+            continue
+        first, second = np.minimum(own, opposed)[wanted], np.maximum(own, opposed)[wanted]
+        classes = group if other is group else np.sort(np.concatenate([group, other]))
+        rows = np.concatenate([np.arange(starts[c], starts[c + 1]) for c in classes])
+        pairs = np.array([first, second]).T
+        layouts = Layouts(
+            np.cumulative_sum(sizes[classes], include_initial=True), np.searchsorted(classes, pairs)
+        )
+        slots = np.array([second - 1, first]).T
+        yield Wave(rows, layouts, scheme.machine_of(first, second), np.arange(len(first)), first, slots)
+
+
+def _group_classes(classes: HostArray, sizes: HostArray, kernel: Kernel, budget: Budget) -> list[HostArray]:
+    """Groups of a like size, since each is padded to its largest, and few enough to pair up."""
+
+    def most_pairs(n_pairs: int, width: int) -> int:
+        if holds_whole(kernel, 2 * width, budget):
+            block_bytes = 8 * (2 * width) ** 2
+            wanted = min(n_pairs * block_bytes, 64 * kernel.backend.tile_entries)
+            return budget.allow(max(wanted, block_bytes), 1 / 2) // block_bytes
+        return max_variables(kernel, budget) // (2 * width)
+
+    n_pairs, widest = len(classes) * (len(classes) - 1) // 2, int(sizes.max())
+    if most_pairs(n_pairs, widest) >= n_pairs and widest <= max(64, 3 * sizes[classes].mean()):
+        return [classes]
+    groups, waiting = [], classes[np.argsort(-sizes[classes], kind="stable")]
+    while waiting.size:
+        width = int(sizes[waiting[0]])
+        similar = np.count_nonzero(sizes[waiting] * 2 > (width if width > 16 else 0))
+        count = max(1, min(similar, math.isqrt(most_pairs(n_pairs, width))))
+        groups.append(np.sort(waiting[:count]))
+        waiting = waiting[count:]
+    return groups

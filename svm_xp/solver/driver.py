@@ -1,0 +1,148 @@
+"""The outer loop: descend, verify, and escalate what that did not solve.
+
+Every problem ends. After a descent that reached its goal, the verified gap must keep halving, or
+rounding is to blame. After one that used up its allowance, the allowance doubles, and the gap must
+keep halving too once the problem has had a fair chance.
+"""
+
+import numpy as np
+
+from svm_xp.backends import HostArray
+from svm_xp.kernels import Gram
+from svm_xp.solver import precision, shortcut
+from svm_xp.solver.duals import Duals, Solution, Status
+from svm_xp.solver.limits import Limits
+from svm_xp.solver.optimality import levels
+from svm_xp.solver.rounds import descend
+from svm_xp.solver.state import State
+
+# A verified gap may be this far over tol: the descent met tol, and the error was within bounds.
+VERIFIED_SLACK = 1.25
+MAX_STRIKES = 3
+# Under this scale of the gradient, tol shrinks with it, in a few stages.
+SMALL_SCALE, MAX_TIGHTENINGS = 0.1, 3
+# The effort for each variable before slow progress counts as none. Ordinary problems take 1 to 30.
+PATIENCE = 500
+# Coefficients and targets for which float32 steps neither overflow nor underflow.
+FLOAT32_RANGE = 1e-9, 1e9
+
+
+def solve(
+    duals: Duals, layouts: HostArray, start: HostArray | None, tol: float, gram: Gram, limits: Limits
+) -> Solution:
+    """Solve each dual to its `tol`, from the feasible point nearest to `start`."""
+    state = _initial_state(duals, layouts, start, tol, gram, limits)
+    judge = Judge(state, gram, limits)
+    while (problems := np.flatnonzero(state.status == Status.OPEN)).size:
+        descend(state, problems, gram, limits)
+        settled = state.idle[problems] | ~(state.gap[problems] > precision.goal(state, problems, gram))
+        stopping = settled | (state.steps[problems] >= limits.max_steps) | limits.expired()
+        if stopping.any():
+            judge.review_stopped(problems[stopping])
+        if not stopping.all():
+            judge.review_crawling(problems[~stopping])
+    state.status[judge.meets(tol)] = Status.CONVERGED  # Even if a tighter tol was then missed.
+    final = levels(state.iterate(np.arange(len(layouts))), duals.n_groups)
+    return Solution(state.beta, state.gradient, final, state.gap, state.worst_gap, state.steps, state.status)
+
+
+def _initial_state(
+    duals: Duals, layouts: HostArray, start: HostArray | None, tol: float, gram: Gram, limits: Limits
+) -> State:
+    beta = np.zeros_like(duals.linear) if start is None else start
+    if start is not None or duals.sums.any():
+        beta = duals.nearest_feasible(beta)
+    if gram.backend.host_real != np.float64:  # The host must agree on who is at a bound.
+        lower, upper, beta = (
+            a.astype(np.float32).astype(np.float64) for a in (duals.lower, duals.upper, beta)
+        )
+        duals = duals._replace(lower=lower, upper=upper)
+    if not gram.is_precise:
+        largest = max(duals.upper.max(), -duals.lower.min()), np.abs(duals.linear).max() or 1.0
+        if not all(FLOAT32_RANGE[0] < value < FLOAT32_RANGE[1] for value in largest):
+            gram.promote()
+    state = State(duals, layouts, beta, np.full(len(beta), tol))
+    state.allowance[:] = shortcut.break_even_effort(gram)
+    if beta.any():
+        state.restart_gradient(np.arange(len(beta)), gram, limits)
+    return state
+
+
+class Judge:
+    """Decides what follows a descent."""
+
+    def __init__(self, state: State, gram: Gram, limits: Limits) -> None:
+        self.state, self.gram, self.limits = state, gram, limits
+        self.tol = float(state.tol[0])
+        self.verifier = precision.Verifier(state, gram)
+        count = len(state.beta)
+        self.strikes = np.zeros(count, int)
+        self.least_verified_gap = np.full(count, np.inf)
+        self.earlier_gaps = np.full((count, 2), np.inf)  # The least gap one and two allowances ago.
+        self.is_homogeneous = not state.duals.linear.any()
+        self.tightenings = np.zeros(count, int)
+        self.shortcuts_left = np.full(count, shortcut.MAX_ATTEMPTS)
+
+    def meets(self, tol: HostArray | float) -> HostArray:
+        trusted = self.gram.is_precise or self.verifier.confirmed
+        return (self.state.gap <= VERIFIED_SLACK * tol) & (self.state.worst_gap <= 2 * tol) & trusted
+
+    def review_stopped(self, problems: HostArray) -> None:
+        state, expired = self.state, self.limits.expired()
+        self.verifier.verify(problems, recompute=not expired)
+        converged = self.meets(state.tol)[problems]
+        state.status[problems[converged]] = Status.CONVERGED
+        if self.is_homogeneous and not expired:
+            self._tighten(problems[converged])
+        if converged.all():
+            return
+        problems = problems[~converged]
+        gap = state.gap[problems]
+        self.strikes[problems] += ~(gap < self.least_verified_gap[problems] / 2)
+        self.least_verified_gap[problems] = np.minimum(self.least_verified_gap[problems], gap)
+        if expired:
+            state.status[problems] = Status.MAX_TIME
+        state.status[problems[state.steps[problems] >= self.limits.max_steps]] = Status.MAX_ITER
+        failing = (self.strikes[problems] >= MAX_STRIKES) & (state.status[problems] == Status.OPEN)
+        self._give_up(problems[failing], Status.ROUNDING)
+
+    def review_crawling(self, problems: HostArray) -> None:
+        state, gram = self.state, self.gram
+        state.allowance[problems] = 2 * state.effort[problems]
+        slow = ~(state.least_gap[problems] < self.earlier_gaps[problems, 1] / 2)
+        self.earlier_gaps[problems] = np.stack([state.least_gap[problems], self.earlier_gaps[problems, 0]], 1)
+
+        hopeful = problems[self.shortcuts_left[problems] > 0]
+        outcomes = shortcut.attempt(state, hopeful, gram, self.limits)
+        self.shortcuts_left[hopeful[outcomes == shortcut.Outcome.TAKEN]] -= 1
+        self.shortcuts_left[hopeful[outcomes == shortcut.Outcome.NEVER]] = 0
+        slow &= ~np.isin(problems, hopeful) & (state.effort[problems] > PATIENCE * gram.n_variables)
+        self._give_up(problems[slow], Status.STALLED)
+
+    def _tighten(self, problems: HostArray) -> None:
+        """Reopen problems whose whole gradient is so small that `tol` says nothing about them.
+
+        Without a linear term, the only scale is the level itself, or half the distance between two.
+        """
+        state = self.state
+        found = levels(state.iterate(problems), state.duals.n_groups)
+        scale = np.abs(found[:, 0] if found.shape[1] == 1 else (found[:, 1] - found[:, 0]) / 2)
+        wanted = self.tol * np.maximum(scale, state.gap[problems] / 100) / SMALL_SCALE
+        again = (state.gap[problems] > 2 * wanted) & (self.tightenings[problems] < MAX_TIGHTENINGS)
+        problems = problems[again]
+        state.status[problems], state.tol[problems] = Status.OPEN, wanted[again]
+        self.tightenings[problems] += 1
+
+    def _give_up(self, problems: HostArray, status: Status) -> None:
+        """Unless float32 may be to blame: then every open problem gets a new start without it."""
+        state = self.state
+        if not problems.size:
+            return
+        if self.gram.is_precise:
+            self.verifier.verify(problems, recompute=True)
+            state.status[problems] = status
+            return
+        self.gram.promote()
+        state.restart_gradient(np.flatnonzero(state.status == Status.OPEN), self.gram, self.limits)
+        self.verifier = precision.Verifier(state, self.gram)
+        self.strikes[:], self.least_verified_gap[:] = 0, np.inf

@@ -1,0 +1,51 @@
+"""The record of a batch while it is being solved. It is on the host; rounds work on a copy."""
+
+import numpy as np
+
+from svm_xp.backends import HostArray, to_host
+from svm_xp.kernels import Gram
+from svm_xp.solver.duals import Duals, Status
+from svm_xp.solver.limits import Limits
+from svm_xp.solver.optimality import Iterate
+
+# The entries of a product between two looks at the clock.
+ENTRIES_BETWEEN_CHECKS = 4e8
+
+
+class State:
+    def __init__(self, duals: Duals, layouts: HostArray, beta: HostArray, tol: HostArray) -> None:
+        self.duals, self.layouts, self.tol = duals, layouts, tol
+        self.beta, self.gradient = beta, duals.linear.copy()
+        count = len(beta)
+        self.status = np.full(count, Status.OPEN.value)
+        self.gap = np.full(count, np.inf)
+        self.worst_gap = np.full(count, np.inf)  # With the error bars, at the last verification.
+        self.least_gap = np.full(count, np.inf)
+        self.steps = np.zeros(count, np.int64)
+        self.effort = np.zeros(count, np.int64)  # Steps, and a charge for each round.
+        self.allowance = np.zeros(count, np.int64)  # The effort at which the driver looks again.
+        self.idle = np.zeros(count, bool)  # The last round changed nothing.
+        # How the gradient may have drifted from its exact value: see `precision`.
+        self.path = np.zeros(count)
+        self.checked_beta = np.zeros_like(beta)
+        self.drift = np.zeros_like(beta)
+
+    def iterate(self, problems: HostArray) -> Iterate:
+        chosen = slice(None) if len(problems) == len(self.beta) else problems
+        return Iterate(*(a[chosen] for a in (self.beta, self.gradient, self.duals.lower, self.duals.upper)))
+
+    def restart_gradient(self, problems: HostArray, gram: Gram, limits: Limits) -> None:
+        """Compute the gradient afresh. If time runs out, scale up the sample of rows done by then."""
+        beta, layouts = self.beta[problems], self.layouts[problems]
+        self.gradient[problems] = self.duals.linear[problems]
+        self.path[problems] = self.checked_beta[problems] = self.drift[problems] = 0
+        n_samples = int(np.ceil(np.count_nonzero(beta) * gram.n_variables / ENTRIES_BETWEEN_CHECKS))
+        positions = np.broadcast_to(np.arange(gram.n_variables), beta.shape)
+        total = np.zeros(())
+        for done in range(1, n_samples + 1):
+            sample = beta if n_samples == 1 else beta * (gram.layouts.rows[layouts] % n_samples == done - 1)
+            total = total + to_host(gram.product(layouts, positions, sample))
+            if done == n_samples or limits.expired():
+                self.gradient[problems] -= total * (n_samples / done)
+                self.drift[problems] = 0 if done == n_samples else np.inf
+                return
