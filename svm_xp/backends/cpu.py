@@ -32,10 +32,10 @@ class CpuBackend(AssigningBackend):
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return threads.current_team.get().map(function, items)
 
-    def spare_bytes(self) -> int:
+    def fair_share(self) -> float:
         # A call on a share of the cores is likely to have neighbours on the rest.
-        share = min(self.n_threads / threads.n_cores(), 1 / max(1, len(threads.BLAS_GUARD.holders)))
-        return int(super().spare_bytes() * share)
+        n_calls = max(threads.n_cores() / self.n_threads, len(threads.BLAS_GUARD.holders), 1)
+        return super().fair_share() / n_calls
 
     def array(self, values: Array, dtype: DType = None) -> Array:
         return np.asarray(to_host(values), dtype=dtype)
@@ -76,11 +76,6 @@ class CompiledCpuBackend(CpuBackend):
         self.loops.distances_into(np.ascontiguousarray(left), np.ascontiguousarray(right), power == 2, out)
 
     def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
-        if len(left.rows) <= 8 < len(right.rows):  # Too few rows to repay indexing the other side.
-            transposed = np.empty(out.shape[::-1], out.dtype)
-            self.sparse_product_into(right, left, transposed)
-            out[...] = transposed.T
-            return
         parts = [(m.data, m.indices, m.indptr, offsets, rows) for m, offsets, rows in (left, right)]
         self.loops.sparse_product_into(*parts, max(left.matrix.shape[1], right.matrix.shape[1]), out)
 

@@ -51,8 +51,8 @@ class CudaBackend(AssigningBackend):
         with np.errstate(all="ignore"), self.cupy.cuda.Device(self.device.id):
             yield
 
-    def spare_bytes(self) -> int:
-        return (self.device.mem_info[0] + self.cupy.get_default_memory_pool().free_bytes()) // 2
+    def free_bytes(self) -> int:
+        return int(self.device.mem_info[0] + self.cupy.get_default_memory_pool().free_bytes())
 
     def array(self, values: Array, dtype: DType = None) -> Array:
         with self.cupy.cuda.Device(self.device.id):

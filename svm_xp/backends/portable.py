@@ -59,9 +59,12 @@ class Backend:
         """Apply `function` to independent items, at the same time where that helps."""
         return [function(item) for item in items]
 
-    def spare_bytes(self) -> int:
-        """The memory that one call may take when the user names no budget."""
-        return memory.available_bytes() // 4
+    def free_bytes(self) -> int:
+        return memory.available_bytes()
+
+    def fair_share(self) -> float:
+        """How much of the free memory one call may take when the user names no budget."""
+        return 1 / 4
 
     def step_seconds(self, size: int) -> float:
         """The modelled cost of a pair step on `size` variables. It is never a measured time."""

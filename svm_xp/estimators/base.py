@@ -119,8 +119,9 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 
     def _limits(self, backend: Backend) -> Limits:
         return Limits(
-            Budget(backend, None if isinstance(self.cache_size, str) else float(self.cache_size) * 2**20),
+            Budget.of(backend, None if isinstance(self.cache_size, str) else float(self.cache_size) * 2**20),
             NO_STEP_LIMIT if self.max_iter == -1 else min(int(self.max_iter), NO_STEP_LIMIT),
+            bool(self.shrinking),
             None if self.max_time is None else time.monotonic() + self.max_time,
         )
 

@@ -22,6 +22,9 @@ class Embedding(NamedTuple):
     size: HostArray  # |K[i, j]| is at most about size[i] * size[j] ...
     noise: HostArray  # ... and is rounded by about eps * noise[i] * noise[j].
 
+    def take(self, rows: HostArray) -> "Embedding":
+        return Embedding(self.points.take(rows), self.size[rows], self.noise[rows])
+
     def suits_float32(self) -> bool:
         """Whether entries are well within float32's range, and keep three digits or more."""
         largest = self.size.max()
@@ -33,7 +36,7 @@ class Kernel(ABC):
 
     backend: Backend
     entry_nanoseconds: float  # The modelled cost of an entry.
-    stacks = False  # Whether `fill` takes stacks of points.
+    stacked_width = 0  # The numbers in a point, if `fill` takes stacks of them.
     may_use_float32 = True
 
     @abstractmethod
@@ -47,29 +50,6 @@ class Kernel(ABC):
     def entries(self, left: Points, right: Points) -> Array:
         out = self.backend.empty((len(left), len(right)), left.dtype)
         self.fill(left, right, out)
-        return out
-
-    def blocks(self, points: Points, left: Array, right: Array) -> Array:
-        """`K[left[p], right[p]]` for each row `p` of two tables of indices."""
-        backend = self.backend
-        count, height, width = *left.shape, right.shape[1]
-        out = backend.empty((count, height, width), points.dtype)
-        # Stacked points are copies, and wide ones can outweigh their entries.
-        per_block = (height + width) * self.entry_nanoseconds * 50 + height * width
-        if self.stacks and per_block <= backend.tile_entries // 2:
-
-            def fill_stack(part: slice) -> None:
-                self.fill(points.take(left[part, :]), points.take(right[part, :]), out[part, ...])
-
-            backend.map(fill_stack, spans(count, int(backend.tile_entries // 2 // per_block)))
-            return out
-
-        def fill_band(task: tuple[int, slice]) -> None:
-            block, band = task
-            self.fill(points.take(left[block, band]), points.take(right[block, :]), out[block, band, :])
-
-        bands = spans(height, backend.tile_entries // width, -(-backend.n_threads // count))
-        backend.map(fill_band, [(block, band) for block in range(count) for band in bands])
         return out
 
     def product(self, left: Points, right: Points, weights: Array) -> Array:
@@ -99,7 +79,7 @@ class FeatureKernel(Kernel):
     def __init__(self, frame: Frame, gamma: float, degree: int, coef0: float) -> None:
         self.frame, self.gamma, self.degree, self.coef0 = frame, gamma, degree, coef0
         self.backend, self.entry_nanoseconds = frame.backend, frame.entry_nanoseconds
-        self.stacks = not frame.sparse
+        self.stacked_width = 0 if frame.sparse else int(frame.width) + 2
 
 
 class LinearKernel(FeatureKernel):

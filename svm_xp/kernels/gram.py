@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from svm_xp.backends import Array, HostArray, to_host
+from svm_xp.backends import Array, DType, HostArray, to_host
 from svm_xp.kernels.formulas import Embedding, Kernel
+from svm_xp.kernels.blocks import build_blocks
+from svm_xp.kernels.budget import Budget
+from svm_xp.kernels.points import Points
 
 
 def overflow_error() -> ValueError:
@@ -37,24 +40,36 @@ class Layouts:
         self.copies = segments.shape[1] if segments[0, 0] == segments[0, -1] else 1
 
 
+class Source(NamedTuple):
+    """The rows `X[rows]` under a kernel."""
+
+    kernel: Kernel
+    X: Any
+    rows: HostArray
+
+    def embed(self, dtype: DType) -> Embedding:
+        return self.kernel.embed(self.X, self.rows, dtype)
+
+    def take(self, rows: HostArray) -> "Source":
+        return self._replace(rows=self.rows[rows])
+
+
 class Gram(ABC):
     """Calls name a problem by its layout, and a variable by its position in that."""
 
     working_set_size: int
 
-    def __init__(self, kernel: Kernel, X: Any, rows: HostArray, layouts: Layouts, *, fast: bool) -> None:
-        """Serve `X[rows]`: in float32 if `fast` allows it and the kernel's values do."""
-        self.kernel, self.backend, self.X, self.data_rows = kernel, kernel.backend, X, rows
-        self.layouts = layouts
+    def __init__(self, source: Source, embedding: Embedding, layouts: Layouts, budget: Budget) -> None:
+        self.source, self.embedding, self.layouts, self.budget = source, embedding, layouts, budget
+        self.kernel, self.backend = source.kernel, source.kernel.backend
         self.n_variables = layouts.rows.shape[1]
-        fast = fast and kernel.may_use_float32
-        embedding = kernel.embed(X, rows, self.backend.xp.float32 if fast else self.backend.real)
-        if not embedding.size.max() < np.finfo(self.backend.host_real).max ** 0.48:
-            raise overflow_error()
-        self.points, self.noise = embedding.points, embedding.noise
-        self.typical_noise = float(np.sort(self.noise[:: 1 + len(rows) // 64])[min(len(rows), 64) // 4])
-        if not embedding.suits_float32():
-            self.promote()
+        self.noise = embedding.noise
+        sample = np.sort(self.noise[:: 1 + len(self.noise) // 64])
+        self.typical_noise = float(sample[len(sample) // 2])
+
+    @property
+    def points(self) -> Points:
+        return self.embedding.points
 
     @property
     def is_precise(self) -> bool:
@@ -68,23 +83,30 @@ class Gram(ABC):
     def promote(self) -> None:
         """Serve entries in full precision from now on."""
         if not self.is_precise:
-            self.points = self.precise(np.arange(len(self.data_rows))).points
+            self.embedding = self.source.embed(self.backend.real)
             self._forget_entries()
 
-    def precise(self, rows: HostArray) -> Embedding:
-        return self.kernel.embed(self.X, self.data_rows[rows], self.backend.real)
+    def precise_points(self, rows: HostArray) -> Points:
+        if self.is_precise:
+            return self.points.take(rows)
+        return self.source.take(rows).embed(self.backend.real).points
 
-    def precise_points(self, rows: HostArray) -> Any:
-        return self.points.take(rows) if self.is_precise else self.precise(rows).points
+    @property
+    def held_bytes(self) -> int:
+        """The memory that is set aside for entries."""
+        return 0
 
     def block(self, layouts: HostArray, positions: Array) -> Array:
         """The square matrix of each problem's working set: `(problems, size, size)`."""
         rows = self._device_rows[self.backend.array(layouts[:, None]), positions]
-        return self.kernel.blocks(self.points, rows, rows)
+        return build_blocks(self.kernel, self.points, rows, rows)
 
     @abstractmethod
     def product(self, layouts: HostArray, positions: HostArray, changes: HostArray) -> Array:
         """`K[:, positions[p]] @ changes[p]` for each problem: `(problems, n_variables)`."""
+
+    def expect(self, layouts: HostArray, positions: HostArray, likely: HostArray) -> None:  # noqa: B027
+        """A hint that the variables marked `likely` will change again after their next product."""
 
     def exact_product(self, layout: int, beta: HostArray, positions: HostArray) -> HostArray:
         """`K[positions] @ beta[p]` in full precision, for problems of one layout."""

@@ -11,6 +11,9 @@ import numpy as np
 
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
 
+# BLAS halves the work of `A @ A.T`, which from here on repays adding the offsets apart.
+SYMMETRIC_FROM_FEATURES = 128
+
 
 @dataclass(frozen=True, slots=True)
 class DensePoints:
@@ -38,7 +41,12 @@ class DensePoints:
         return DensePoints(self.backend, self.array[part, :], self.reach)
 
     def products_into(self, other: "DensePoints", out: Array) -> None:
-        if len(self) <= len(other):
+        if other is self and self.array.shape[-1] > SYMMETRIC_FROM_FEATURES:
+            coordinates, offsets = self.coordinates, self.array[..., -2]
+            self.backend.matmul_into(coordinates, coordinates.mT, out)
+            out += offsets[..., None]
+            out += offsets[..., None, :]
+        elif len(self) <= len(other):
             self.backend.matmul_into(self._swapped(), other.array.mT, out)
         else:
             self.backend.matmul_into(self.array, other._swapped().mT, out)

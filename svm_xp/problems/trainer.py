@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Backend, HostArray, to_host
-from svm_xp.kernels import Gram, KernelSpec, LinearKernel, make_gram
+from svm_xp.kernels import Gram, KernelSpec, LinearKernel, Source, holds_whole, make_gram
 from svm_xp.kernels.points import spans
 from svm_xp.problems.formulations import LARGEST_BOUND, Formulation
 from svm_xp.problems.machines import Machines, Solved
@@ -69,10 +69,9 @@ class Trainer:
         for wave in plan_waves(
             self.set.labels, data.scheme, self.kind.variables_per_row, self.kernel, budget
         ):
-            yield (
-                wave,
-                make_gram(self.kernel, data.X, self.set.rows[wave.rows], wave.layouts, budget, fast=True),
-            )
+            source = Source(self.kernel, data.X, self.set.rows[wave.rows])
+            whole = holds_whole(self.kernel, wave.layouts.rows.shape[1], data.scheme.n_machines if data.scheme.is_pairwise else 1, budget)
+            yield wave, make_gram(source, wave.layouts, budget, whole=whole)
 
     def solve(
         self,

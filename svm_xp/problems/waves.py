@@ -72,9 +72,9 @@ def _group_classes(classes: HostArray, sizes: HostArray, kernel: Kernel, budget:
     """Groups of a like size, since each is padded to its largest, and few enough to pair up."""
 
     def most_pairs(n_pairs: int, width: int) -> int:
-        if holds_whole(kernel, 2 * width, budget):
-            block_bytes = 8 * (2 * width) ** 2
-            wanted = min(n_pairs * block_bytes, 64 * kernel.backend.tile_entries)
+        if holds_whole(kernel, 2 * width, n_pairs, budget):
+            block_bytes = 8 * width**2 + 2 * width * BYTES_PER_VARIABLE
+            wanted = min(n_pairs * block_bytes, 256 * kernel.backend.tile_entries)
             return budget.allow(max(wanted, block_bytes), 1 / 2) // block_bytes
         return max_variables(kernel, budget) // (2 * width)
 

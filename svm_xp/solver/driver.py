@@ -108,7 +108,7 @@ class Judge:
 
     def review_crawling(self, problems: HostArray) -> None:
         state, gram = self.state, self.gram
-        state.allowance[problems] = 2 * state.effort[problems]
+        state.allowance[problems] = 4 * state.effort[problems]
         slow = ~(state.least_gap[problems] < self.earlier_gaps[problems, 1] / 2)
         self.earlier_gaps[problems] = np.stack([state.least_gap[problems], self.earlier_gaps[problems, 0]], 1)
 

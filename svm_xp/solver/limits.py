@@ -11,6 +11,7 @@ from svm_xp.kernels import Budget
 class Limits:
     budget: Budget
     max_steps: int  # For each problem.
+    shrinking: bool = True
     deadline: float | None = None  # On the clock of `time.monotonic`, for the whole fit.
     # Told the largest gap, the problems done and the support vectors of the current batch.
     report: Callable[[float, int, int], None] | None = None

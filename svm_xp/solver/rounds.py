@@ -9,12 +9,12 @@ from svm_xp.backends.array_steps import Blocks
 from svm_xp.backends.smo_rules import can_fall, can_rise, in_group
 from svm_xp.kernels import Gram
 from svm_xp.kernels.points import spans
-from svm_xp.solver import precision
+from svm_xp.solver import precision, shrinking
 from svm_xp.solver.duals import Status
 from svm_xp.solver.limits import Limits
 from svm_xp.solver.optimality import Iterate, kkt_gap, steepest
 from svm_xp.solver.state import State
-from svm_xp.solver.working_set import Kept, select_working_set
+from svm_xp.solver.working_set import Kept, Lottery, violations, select_working_set
 
 # A block is solved until its gap is this share of the problem's: the rest is about to change.
 BLOCK_REDUCTION = [0.1]
@@ -30,6 +30,7 @@ class Round(NamedTuple):
     positions: HostArray
     beta: HostArray
     gap_before: HostArray
+    n_violators: HostArray  # Also before the round.
     steps: HostArray
 
 
@@ -48,6 +49,10 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
         done = batch.optimise_working_sets(goal, _steps_left(state, batch.problems, limits))
         changes = _record(state, batch.problems, done, gram)
         batch.subtract(gram.product(state.layouts[batch.problems], done.positions, changes))
+        if limits.shrinking and shrinking.is_due(done.n_violators, gram, batch.problems):
+            batch.shrink(limits)
+            near_goal = True
+            continue
         near_goal = batch.is_whole or bool((done.gap_before < 5 * goal).any())
         if limits.report is not None:
             n_done = int(np.count_nonzero((state.status != Status.OPEN) | (state.gap <= state.tol)))
@@ -74,6 +79,9 @@ def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostA
     state.steps[problems] += done.steps
     state.effort[problems] += done.steps + gram.working_set_size
     state.idle[problems] = ~changes.any(axis=1)
+    places = problems[:, None], done.positions
+    free = (state.duals.lower[places] < done.beta) & (done.beta < state.duals.upper[places])
+    gram.expect(state.layouts[problems], done.positions, free)
     precision.record_changes(state, problems, done.positions, changes, gram)
     return changes
 
@@ -87,6 +95,7 @@ class Batch:
         self.is_whole = gram.working_set_size == gram.n_variables
         self.n_groups = state.duals.n_groups
         self.kept: Kept | None = None
+        self.lottery = None if self.is_whole else Lottery(gram.n_variables, self.backend)
 
     def gap(self) -> HostArray:
         backend, xp = self.backend, self.backend.xp
@@ -98,6 +107,20 @@ class Batch:
 
     def subtract(self, product: Array) -> None:
         self.iterate.gradient[...] -= product
+
+    def shrink(self, limits: Limits) -> None:
+        """Descend for a while on the variables that matter now, then bring the others up to date."""
+        state, problems, gram = self.state, self.problems, self.gram
+        state.gradient[problems] = to_host(self.iterate.gradient)
+        while (part := shrinking.shrunken(state, problems, gram)) is not None:
+            positions, inner, inner_gram = part
+            descend(inner, np.arange(len(problems)), inner_gram, limits)
+            del part, inner_gram
+            changes = shrinking.absorb(state, problems, positions, inner, gram)
+            state.gradient[problems] -= to_host(gram.product(state.layouts[problems], np.broadcast_to(positions, changes.shape), changes))
+            if not shrinking.S["again"] or not changes.any() or not (_steps_left(state, problems, limits) > 0).all() or limits.expired():
+                break
+        self.iterate = Iterate(*(self.backend.array(array.copy()) for array in state.iterate(problems)))
 
     def keep_only(self, going_on: HostArray) -> None:
         """Hand the others' gradients back to the host."""
@@ -113,12 +136,13 @@ class Batch:
 
     def optimise_working_sets(self, goal: HostArray, steps_left: HostArray) -> Round:
         backend, xp, size = self.backend, self.backend.xp, self.gram.working_set_size
+        self.luck = self.lottery and self.lottery.draw()
         target = backend.array(GOAL_MARGIN * goal)
         max_steps = backend.array(np.minimum(steps_left, MAX_STEPS_PER_VARIABLE * size))
         parts = backend.map(
             lambda part: self._optimise(part, target[part], max_steps[part]), self._parts(size)
         )
-        positions, beta, claims, gap, steps = (
+        positions, beta, claims, gap, violators, steps = (
             parts[0] if len(parts) == 1 else map(xp.concat, zip(*parts, strict=True))
         )
 
@@ -126,10 +150,10 @@ class Batch:
             beta if self.is_whole else backend.put(self.iterate.beta, backend.each_row(beta), positions, beta)
         )
         self.iterate, self.kept = self.iterate._replace(beta=all_beta), Kept(positions, claims)
-        columns = xp.astype(positions, beta.dtype), beta, gap[:, None], xp.astype(steps, beta.dtype)[:, None]
+        columns = xp.astype(positions, beta.dtype), beta, gap[:, None], xp.astype(violators, beta.dtype)[:, None], xp.astype(steps, beta.dtype)[:, None]
         read = to_host(xp.concat(columns, axis=1)).astype(np.float64, copy=False)
         return Round(
-            read[:, :size].astype(np.int64), read[:, size:-2], read[:, -2], read[:, -1].astype(np.int64)
+            read[:, :size].astype(np.int64), read[:, size:-3], read[:, -3], read[:, -2], read[:, -1].astype(np.int64)
         )
 
     def _optimise(self, part: slice, target: Array, max_steps: Array) -> tuple[Array, ...]:
@@ -145,7 +169,9 @@ class Batch:
             reduction = 1000 * gram.eps  # As far as the block's own gradient can be trusted.
         else:
             kept = self.kept and Kept(*(array[part, :] for array in self.kept))
-            positions, fresh = select_working_set(ends, kept, gram.working_set_size, backend)
+            ends = violations(iterate, ends, slopes, kept, backend)
+            violators = sum(xp.count_nonzero(end > 0, axis=1) for end in ends) if len(gram.layouts.rows) == 1 else gap
+            positions, fresh = select_working_set(ends, kept, gram.working_set_size, self.luck, backend)
             iterate = Iterate(*(array[each, positions] for array in iterate))
             reduction = BLOCK_REDUCTION[0]
         beta, gradient, lower, upper = iterate
@@ -159,10 +185,10 @@ class Batch:
             Blocks(block, gradient, beta, lower, upper, target, max_steps, self.n_groups)
         )
         if self.is_whole:
-            return positions, beta, beta, gap, steps
+            return positions, beta, beta, gap, steps, steps
         free = can_rise(beta, upper) & can_fall(beta, lower)
         claims = xp.astype(free, xp.int32) + xp.astype(free & fresh, xp.int32)
-        return positions, beta, claims, gap, steps
+        return positions, beta, claims, gap, violators, steps
 
     def _part(self, part: slice) -> Iterate:
         return Iterate(*(array[part, :] for array in self.iterate))

@@ -11,12 +11,14 @@ from numba import types
 from numba.extending import intrinsic
 
 from svm_xp.backends import smo_rules
+from svm_xp.backends.numba_loops import vectors
 
 # Fused multiply-add is the only liberty taken, so infinities and NaN keep their meaning.
 OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 
 # Numba's cache notices a change to a loop's own file only.
-_SHARED_SOURCE = zlib.crc32(Path(smo_rules.__file__).read_bytes() + Path(__file__).read_bytes())
+_SHARED_FILES = smo_rules.__file__, vectors.__file__, __file__
+_SHARED_SOURCE = zlib.crc32(b"".join(Path(file).read_bytes() for file in _SHARED_FILES))
 
 
 def loop(function: Callable[..., Any]) -> Any:

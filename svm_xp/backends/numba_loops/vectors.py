@@ -1,0 +1,62 @@
+"""A run of floats that stays in registers across a loop, which LLVM does not arrange by itself.
+
+LLVM splits it over whichever vector registers the processor has.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+VECTOR_BYTES = 256  # Eight AVX2 registers: enough independent sums to keep the processor busy.
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype, self.lanes = dtype, VECTOR_BYTES * 8 // dtype.bitwidth
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager[vector.dtype].get_value_type(), vector.lanes))
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """The vector that starts at the flat `index` of a contiguous array."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = context.get_value_type(signature.return_type).as_pointer()
+        return builder.load(builder.bitcast(_address(context, builder, array, *arguments), pointer), align=4)
+
+    return Vector(array.dtype)(array, types.intp), build
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, array, *arguments[:2])
+        builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=4)
+
+    return types.void(array, types.intp, vector), build
+
+
+@intrinsic
+def add_scaled(_: Any, total: Any, weight: Any, vector: Any) -> Any:
+    """`total + weight * vector`."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        blank, index = ir.Constant(arguments[0].type, ir.Undefined), ir.IntType(32)
+        first = builder.insert_element(blank, arguments[1], index(0))
+        weights = builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(index, total.lanes), None))
+        product = builder.fmul(weights, arguments[2], flags=["contract"])
+        return builder.fadd(arguments[0], product, flags=["contract"])
+
+    return total(total, total.dtype, vector), build

@@ -1,0 +1,48 @@
+"""Build a batch of small Gram matrices, each on its own rows."""
+
+import math
+
+from svm_xp.backends import Array
+from svm_xp.kernels.formulas import Kernel
+from svm_xp.kernels.points import Points, spans
+
+# From this cost of an entry on, mirroring one is much cheaper than computing it again.
+MIRROR_NANOSECONDS = 4.0
+
+
+def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> Array:
+    """`K[left[p], right[p]]` for each row `p` of two tables of indices, which may be one object."""
+    backend = kernel.backend
+    count, height, width = *left.shape, right.shape[1]
+    out = backend.empty((count, height, width), points.dtype)
+    # Stacked points are copies, and wide ones can outweigh their entries.
+    per_block = (height + width) * kernel.stacked_width + height * width
+
+    def fill_stack(part: slice) -> None:
+        stack = points.take(left[part, :])
+        kernel.fill(stack, stack if right is left else points.take(right[part, :]), out[part, ...])
+
+    def fill_band(task: tuple[int, slice]) -> None:
+        block, band = task
+        kernel.fill(points.take(left[block, band]), points.take(right[block, :]), out[block, band, :])
+
+    def fill_mirrored(task: tuple[int, slice, slice]) -> None:
+        block, rows, columns = task
+        own = points.take(left[block, rows])
+        tile = kernel.entries(own, own if columns == rows else points.take(left[block, columns]))
+        out[block, rows, columns] = tile
+        if columns != rows:
+            out[block, columns, rows] = tile.T
+
+    threads_each = -(-backend.n_threads // count) if height * width * kernel.entry_nanoseconds > 5e5 else 1
+    if kernel.stacked_width and per_block <= backend.tile_entries and threads_each == 1:
+        backend.map(fill_stack, spans(count, backend.tile_entries // 2 // per_block))
+    elif right is left and kernel.entry_nanoseconds > MIRROR_NANOSECONDS and threads_each > 1:
+        bands = spans(height, height // math.isqrt(2 * threads_each) + 1)
+        tiles = [(rows, columns) for rows in bands for columns in bands if columns.start <= rows.start]
+        tiles.sort(key=lambda tile: tile[0] == tile[1])  # The cheap ones last, to even out the threads.
+        backend.map(fill_mirrored, [(block, *tile) for tile in tiles for block in range(count)])
+    else:
+        bands = spans(height, backend.tile_entries // width, threads_each)
+        backend.map(fill_band, [(block, band) for block in range(count) for band in bands])
+    return out
