@@ -15,7 +15,7 @@ from svm_xp.backends.sparse_rows import SparseRows
 
 
 class CpuBackend(AssigningBackend):
-    max_working_set = 2048
+    max_block = 4096
 
     def __init__(self) -> None:
         super().__init__(np, "cpu")

@@ -39,7 +39,7 @@ class CudaBackend(AssigningBackend):
     """All work goes to CuPy's current stream."""
 
     tile_entries = 2**26  # Large enough that launching a kernel costs little beside running it.
-    max_working_set = 1024  # One thread for each variable.
+    max_block = 1024  # One thread for each variable.
 
     def __init__(self, index: int) -> None:
         self.cupy = import_module("cupy")

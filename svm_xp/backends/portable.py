@@ -33,7 +33,7 @@ class Backend:
     """An array library and one of its devices. It holds no state, so calls can share it."""
 
     tile_entries = 2**20  # Kernel entries computed at a time, by one thread.
-    max_working_set = 1024
+    max_block = 1024  # The most variables that `pair_steps` takes.
     has_sparse_product = False  # Whether zeros in dense data are worth skipping.
 
     def __init__(self, xp: Any, device: Any) -> None:

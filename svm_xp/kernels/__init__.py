@@ -2,14 +2,14 @@
 
 from svm_xp.kernels.formulas import Kernel, LinearKernel
 from svm_xp.kernels.gram import Gram, Layouts, Source
-from svm_xp.kernels.operators import holds_whole, make_gram, restrict
+from svm_xp.kernels.operators import make_gram
+from svm_xp.kernels.whole import holds_whole
 from svm_xp.kernels.budget import Budget
 from svm_xp.kernels.spec import KERNEL_NAMES, KernelSpec
 
 __all__ = [
     "KERNEL_NAMES",
     "Source",
-    "restrict",
     "Budget",
     "Gram",
     "Kernel",

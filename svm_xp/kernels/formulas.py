@@ -38,6 +38,7 @@ class Kernel(ABC):
     entry_nanoseconds: float  # The modelled cost of an entry.
     stacked_width = 0  # The numbers in a point, if `fill` takes stacks of them.
     may_use_float32 = True
+    is_local = False  # Whether an entry measures how close two rows are.
 
     @abstractmethod
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
@@ -132,6 +133,8 @@ class SigmoidKernel(AffineKernel):
 class RbfKernel(FeatureKernel):
     """`exp(-gamma * |x - y|^2)`. The exponent is `z_i @ z_j - |z_i|^2 / 2 - |z_j|^2 / 2`."""
 
+    is_local = True
+
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         scale = math.sqrt(2) * math.sqrt(self.gamma)
         points, norms = self.frame.embed(X, rows, scale, lambda norms: -0.5 * norms, dtype)
@@ -150,6 +153,8 @@ class RbfKernel(FeatureKernel):
 
 class LaplacianKernel(FeatureKernel):
     """`exp(-gamma * |x - y|_1)`."""
+
+    is_local = True
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         points, norms = self.frame.embed(X, rows, self.gamma, lambda norms: norms, dtype)

@@ -59,13 +59,20 @@ class Gram(ABC):
 
     working_set_size: int
 
-    def __init__(self, source: Source, embedding: Embedding, layouts: Layouts, budget: Budget) -> None:
+    def __init__(self, source: Source, embedding: Embedding, layouts: Layouts, budget: Budget, *, is_restricted: bool = False) -> None:
         self.source, self.embedding, self.layouts, self.budget = source, embedding, layouts, budget
         self.kernel, self.backend = source.kernel, source.kernel.backend
         self.n_variables = layouts.rows.shape[1]
         self.noise = embedding.noise
         sample = np.sort(self.noise[:: 1 + len(self.noise) // 64])
         self.typical_noise = float(sample[len(sample) // 2])
+        self.is_restricted = is_restricted
+        self.has_neighbourhoods = self.kernel.is_local and len(layouts.rows) == 1
+        self._set_up()
+
+    @abstractmethod
+    def _set_up(self) -> None:
+        """Choose `working_set_size`, and start afresh whatever is computed from the points."""
 
     @property
     def points(self) -> Points:
@@ -84,17 +91,12 @@ class Gram(ABC):
         """Serve entries in full precision from now on."""
         if not self.is_precise:
             self.embedding = self.source.embed(self.backend.real)
-            self._forget_entries()
+            self._set_up()
 
     def precise_points(self, rows: HostArray) -> Points:
         if self.is_precise:
             return self.points.take(rows)
         return self.source.take(rows).embed(self.backend.real).points
-
-    @property
-    def held_bytes(self) -> int:
-        """The memory that is set aside for entries."""
-        return 0
 
     def block(self, layouts: HostArray, positions: Array) -> Array:
         """The square matrix of each problem's working set: `(problems, size, size)`."""
@@ -104,6 +106,15 @@ class Gram(ABC):
     @abstractmethod
     def product(self, layouts: HostArray, positions: HostArray, changes: HostArray) -> Array:
         """`K[:, positions[p]] @ changes[p]` for each problem: `(problems, n_variables)`."""
+
+    def whole_rows(self, positions: Array) -> Array:
+        """`K[positions]` in the only layout."""
+        rows = self._device_rows[0, :]
+        return self.backend.xp.take(self.kernel.entries(self.points.take(rows[positions]), self.points), rows, axis=1)
+
+    def restricted(self, positions: HostArray) -> "Gram":
+        """The operator for some variables of the only layout. One that holds everything is never asked."""
+        raise NotImplementedError
 
     def expect(self, layouts: HostArray, positions: HostArray, likely: HostArray) -> None:  # noqa: B027
         """A hint that the variables marked `likely` will change again after their next product."""
@@ -117,9 +128,6 @@ class Gram(ABC):
             return np.zeros((len(beta), len(positions)))
         points = self.precise_points(targets), self.precise_points(sources)
         return to_host(self.kernel.product(*points, self.backend.array(weights.T))).T[:, target_of]
-
-    def _forget_entries(self) -> None:  # noqa: B027
-        """Drop whatever was computed from the points."""
 
     @cached_property
     def _device_rows(self) -> Array:

@@ -1,7 +1,7 @@
 """The outer loop: descend, verify, and escalate what that did not solve.
 
 Every problem ends. After a descent that reached its goal, the verified gap must keep halving, or
-rounding is to blame. After one that used up its allowance, the allowance doubles, and the gap must
+rounding is to blame. After one that used up its allowance, the allowance grows, and the gap must
 keep halving too once the problem has had a fair chance.
 """
 
@@ -11,6 +11,7 @@ from svm_xp.backends import HostArray
 from svm_xp.kernels import Gram
 from svm_xp.solver import precision, shortcut
 from svm_xp.solver.duals import Duals, Solution, Status
+from svm_xp.solver.first_guess import first_guess
 from svm_xp.solver.limits import Limits
 from svm_xp.solver.optimality import levels
 from svm_xp.solver.rounds import descend
@@ -35,7 +36,7 @@ def solve(
     judge = Judge(state, gram, limits)
     while (problems := np.flatnonzero(state.status == Status.OPEN)).size:
         descend(state, problems, gram, limits)
-        settled = state.idle[problems] | ~(state.gap[problems] > precision.goal(state, problems, gram))
+        settled = state.idle[problems] | ~(state.gap > precision.goal(state, gram))[problems]
         stopping = settled | (state.steps[problems] >= limits.max_steps) | limits.expired()
         if stopping.any():
             judge.review_stopped(problems[stopping])
@@ -49,23 +50,27 @@ def solve(
 def _initial_state(
     duals: Duals, layouts: HostArray, start: HostArray | None, tol: float, gram: Gram, limits: Limits
 ) -> State:
-    beta = np.zeros_like(duals.linear) if start is None else start
-    if start is not None or duals.sums.any():
-        beta = duals.nearest_feasible(beta)
+    if not gram.is_precise and not _suits_float32(duals):
+        gram.promote()
+    if start is not None:
+        beta = duals.nearest_feasible(start)
+    else:
+        beta = first_guess(duals, layouts, gram, limits) if duals.sums.any() else np.zeros_like(duals.linear)
     if gram.backend.host_real != np.float64:  # The host must agree on who is at a bound.
         lower, upper, beta = (
             a.astype(np.float32).astype(np.float64) for a in (duals.lower, duals.upper, beta)
         )
         duals = duals._replace(lower=lower, upper=upper)
-    if not gram.is_precise:
-        largest = max(duals.upper.max(), -duals.lower.min()), np.abs(duals.linear).max() or 1.0
-        if not all(FLOAT32_RANGE[0] < value < FLOAT32_RANGE[1] for value in largest):
-            gram.promote()
     state = State(duals, layouts, beta, np.full(len(beta), tol))
     state.allowance[:] = shortcut.break_even_effort(gram)
     if beta.any():
         state.restart_gradient(np.arange(len(beta)), gram, limits)
     return state
+
+
+def _suits_float32(duals: Duals) -> bool:
+    largest = max(duals.upper.max(), -duals.lower.min()), np.abs(duals.linear).max() or 1.0
+    return all(FLOAT32_RANGE[0] < value < FLOAT32_RANGE[1] for value in largest)
 
 
 class Judge:

@@ -14,14 +14,12 @@ from svm_xp.kernels.gram import overflow_error
 from svm_xp.solver.optimality import kkt_gap, midpoints, steepest
 from svm_xp.solver.state import State
 
-SAFETY = 4.0
+SAFETY, LIKELY_ERROR = 4.0, 0.25
 # Bars up to this share of tol are accepted: one at each end of the gap leaves it under 2 * tol.
 ACCEPTED_BAR = 0.35
 SAMPLED_PROBLEMS, SAMPLED_VARIABLES = 2, 32
 # With this many errors seen, they may also lower the safety factor.
 ENOUGH_TO_TRUST = 256
-GOALF = [0.25]
-LOG = []
 
 
 def record_changes(
@@ -31,11 +29,9 @@ def record_changes(
     state.path[problems] += np.vecdot(weighted, weighted)
 
 
-def goal(state: State, problems: HostArray, gram: Gram) -> HostArray:
+def goal(state: State, gram: Gram) -> HostArray:
     """The gap to descend to: `tol`, or sooner the error that the gradient has probably gathered."""
-    return np.maximum(
-        state.tol[problems], GOALF[0] * gram.eps * gram.typical_noise * np.sqrt(state.path[problems])
-    )
+    return np.maximum(state.tol, LIKELY_ERROR * gram.eps * gram.typical_noise * np.sqrt(state.path))
 
 
 class Verifier:
@@ -114,7 +110,6 @@ class Verifier:
             errors = np.abs(exact - state.gradient[places]) - SAFETY * floor[np.ix_(rows, positions)]
             drift = state.drift[places]
             state.gradient[places], state.drift[places] = exact, 0
-            LOG.append((len(positions), errors.max(), drift.max()))
             return float(np.max(errors / drift, where=drift > 0, initial=0))
 
         worst = max(gram.backend.map(recompute_layout, np.unique(state.layouts[problems[involved]]).tolist()))

@@ -1,62 +1,58 @@
-"""Set aside the variables that are settled at a bound, so that rounds update fewer of them."""
+"""Set aside the variables that have settled at a bound, so that rounds update fewer of them.
 
-from typing import Any
+The active variables form a dual of their own. Its solution changes the others' gradients in one
+product, and the outer rounds then find any that should not have been set aside.
+"""
 
 import numpy as np
 
-from svm_xp.backends import Array, HostArray
-from svm_xp.kernels import Gram, restrict
+from svm_xp.backends import HostArray
+from svm_xp.kernels import Gram
 from svm_xp.solver import precision
 from svm_xp.solver.duals import Duals
 from svm_xp.solver.optimality import kkt_gap, levels, steepest
 from svm_xp.solver.state import State
 
-S = dict(c=2.0, frac=3.0, red=0.02, again=1, cost=1.0, log=0, least=500)
+S = dict(c=1.5, frac=2.5, red=0.003, least=500)
 
 
-def count_violators(ends: list[Array], slopes: list[Array], xp: Any) -> Array:
-    """The variables that take part in some violating pair. Every free one does."""
-    return sum(xp.count_nonzero(end > -slopes[number ^ 1][:, None], axis=1) for number, end in enumerate(ends))
-
-
-def is_due(n_violators: HostArray, gram: Gram, problems: HostArray) -> bool:
+def could_pay(n_violators: float, gram: Gram) -> bool:
+    """The inner dual computes its entries anew, so the dearer they are, the smaller it must be."""
     if len(gram.layouts.rows) > 1 or gram.working_set_size == gram.n_variables:
         return False
-    return _pays(n_violators.max() * S["c"], gram)
+    return _size(n_violators) * max(S["frac"], gram.kernel.entry_nanoseconds) <= gram.layouts.width
 
 
-def _pays(size: float, gram: Gram) -> bool:
-    return max(size, S["least"]) * max(S["frac"], S["cost"] * gram.kernel.entry_nanoseconds) <= gram.layouts.width
-
-
-def shrunken(state: State, problems: HostArray, gram: Gram) -> tuple[HostArray, State, Gram] | None:
+def active_positions(state: State, problems: HostArray, gram: Gram) -> HostArray | None:
+    """The variables that violate, or nearly, in any of the problems. None if they are too many."""
     iterate, n_groups = state.iterate(problems), state.duals.n_groups
-    ends = iterate.ends(n_groups, np)
-    gap, goal = kkt_gap(steepest(ends, np), np), precision.goal(state, problems, gram)
-    if not (gap > goal).any():
+    ends, level = iterate.ends(n_groups, np), levels(iterate, n_groups)
+    state.gap[problems] = kkt_gap(steepest(ends, np), np)
+    violation = np.max([end - (-1) ** side * level[:, [side // 2]] for side, end in enumerate(ends)], axis=(0, 1))
+    n_violators = np.count_nonzero(violation >= 0)
+    if not could_pay(n_violators, gram) or not (state.gap > precision.goal(state, gram))[problems].any():
         return None
-    level = levels(iterate, n_groups)
-    violation = np.max([end + (level[:, number // 2, None] * (1 if number % 2 else -1)) for number, end in enumerate(ends)], axis=(0, 1))
-    size = max(int(S["c"] * np.count_nonzero(violation >= 0)), S["least"])
-    if not _pays(size, gram):
-        return None
-    positions = np.sort(np.argpartition(violation, -size)[-size:])
-    places = np.ix_(problems, positions)
-    duals = state.duals
-    inner = State(
-        Duals(state.gradient[places], duals.lower[places], duals.upper[places], duals.sums[problems]),
-        state.layouts[problems],
-        state.beta[places],
-        np.maximum(0.8 * goal, S["red"] * gap),
-    )
-    inner.steps, inner.effort, inner.allowance = state.steps[problems], state.effort[problems], state.allowance[problems]
-    if S["log"]: print(gram.n_variables, size, gap.max(), state.steps.sum())
-    return positions, inner, restrict(gram, positions)
+    return np.sort(np.argpartition(violation, -_size(n_violators))[-_size(n_violators) :])
+
+
+def inner_state(state: State, problems: HostArray, positions: HostArray, gram: Gram) -> State:
+    """It starts from the outer gradient, which stands in for its linear term, and shares the counts."""
+    places, duals = np.ix_(problems, positions), state.duals
+    part = Duals(state.gradient[places], duals.lower[places], duals.upper[places], duals.sums[problems])
+    tol = np.maximum(0.8 * precision.goal(state, gram), S["red"] * state.gap)[problems]
+    inner = State(part, state.layouts[problems], state.beta[places], tol)
+    inner.steps, inner.effort, inner.allowance = (a[problems] for a in (state.steps, state.effort, state.allowance))
+    return inner
 
 
 def absorb(state: State, problems: HostArray, positions: HostArray, inner: State, gram: Gram) -> HostArray:
+    """Take over the inner dual's `beta` and counts, and return the changes."""
     places = np.ix_(problems, positions)
     changes = inner.beta - state.beta[places]
     state.beta[places], state.steps[problems], state.effort[problems] = inner.beta, inner.steps, inner.effort
     precision.record_changes(state, problems, positions, changes, gram)
     return changes
+
+
+def _size(n_violators: float) -> int:
+    return max(int(S["c"] * n_violators), S["least"])

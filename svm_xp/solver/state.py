@@ -34,6 +34,9 @@ class State:
         chosen = slice(None) if len(problems) == len(self.beta) else problems
         return Iterate(*(a[chosen] for a in (self.beta, self.gradient, self.duals.lower, self.duals.upper)))
 
+    def steps_left(self, limits: Limits) -> HostArray:
+        return np.minimum(limits.max_steps - self.steps, self.allowance - self.effort)
+
     def restart_gradient(self, problems: HostArray, gram: Gram, limits: Limits) -> None:
         """Compute the gradient afresh. If time runs out, scale up the sample of rows done by then."""
         beta, layouts = self.beta[problems], self.layouts[problems]

@@ -1,82 +1,104 @@
-"""Choose the variables of the next round, on the device and without waiting for it."""
+"""Choose the variables of the next round, on the device and without waiting for it.
+
+A working set has free variables to adjust, and violators to bring in from both ends of the gap.
+It always holds the worst violating pair, which is what makes the rounds converge.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from svm_xp.backends import Array, Backend
-from svm_xp.backends.smo_rules import can_fall, can_rise, in_group
-from svm_xp.solver.optimality import Iterate
 
-# The share of a working set that may stay for the next round. Without it, rounds undo each other.
-KEPT_SHARE = [5 / 8]
-W = dict(p=0.35)
+# How much of a working set may stay for the next round. Without that, rounds undo each other.
+KEPT_SHARE = 5 / 8
+# How much of it goes to the neighbours of the worst violator, where those are used.
+NEIGHBOUR_SHARE = 7 / 8
+# With fewer free variables than this share of the set, most support vectors end at a bound. The
+# worst violators then crowd together and a few would do for all, so a random draw gains more.
+DRAW_BELOW_FREE_SHARE = 0.35
 
 
-class Kept(NamedTuple):
-    """The last working set, with a claim to stay that is positive for the free variables."""
+class Claims(NamedTuple):
+    """Variables with a claim to a place: those of positive `strength`, the strongest first."""
 
     positions: Array
-    claims: Array
+    strength: Array
 
 
-class Lottery:
-    """Reproducible random factors in (0, 1], different in each round."""
+def violations(ends: list[Array], slopes: list[Array], last: Claims | None, backend: Backend) -> list[Array]:
+    """The `ends` measured from each group's level, so that a violator's value is positive.
 
-    def __init__(self, n_variables: int, backend: Backend) -> None:
-        self._n_variables, self._rng = n_variables, np.random.default_rng(0)
-        self._factors = backend.array(1 - self._rng.random(2 * n_variables) / 2)
-
-    def draw(self) -> Array:
-        start = int(self._rng.integers(self._n_variables))
-        return self._factors[start : start + self._n_variables]
-
-
-def violations(iterate: Iterate, ends: list[Array], slopes: list[Array], kept: Kept | None, backend: Backend) -> list[Array]:
-    xp = backend.xp
-    each = backend.each_row(ends[0])
-    out = []
-    for group in range(len(ends) // 2):
-        rise, fall = ends[2 * group : 2 * group + 2]
-        level = (slopes[2 * group] - slopes[2 * group + 1]) / 2
-        level = xp.where(xp.isfinite(level), level, 0.0)
-        if kept is not None:
-            r, f = rise[each, kept.positions], fall[each, kept.positions]
-            free = xp.isfinite(r + f)
-            count = xp.sum(xp.astype(free, r.dtype), axis=1)
-            level = xp.where(count > 0, xp.sum(xp.where(free, r, 0.0), axis=1) / count, level)
-        out += [rise - level[:, None], fall + level[:, None]]
-    return out
-
-
-def select_working_set(ends: list[Array], kept: Kept | None, size: int, luck: Array, backend: Backend) -> tuple[Array, Array]:
-    """Take as many variables from each end: free ones of the last set, then the worst violators.
-
-    Return their positions, and which of them are new. The `ends` are overwritten.
+    The level is the mean gradient of the last set's free variables, or else the middle of the gap.
     """
-    xp = backend.xp
-    each = backend.each_row(ends[0])
-    lowest = float(xp.finfo(backend.real).min) / 2
-    share = size // len(ends)
-    n_kept = int(share * KEPT_SHARE[0])
-    cap = 1e-30
-    if kept is not None:
-        n_free = xp.count_nonzero(kept.claims, axis=1, keepdims=True)
-        cap = xp.where(n_free < W["p"] * size, 1e-30, -lowest)
-        best = backend.top_k(kept.claims, n_kept * len(ends))
-        kept = Kept(kept.positions[each, best], kept.claims[each, best])
+    xp, measured = backend.xp, []
+    for rising, falling, top, bottom in zip(ends[::2], ends[1::2], slopes[::2], slopes[1::2], strict=True):
+        level = xp.where(xp.isfinite(top - bottom), (top - bottom) / 2, 0.0)
+        if last is not None:
+            places = backend.each_row(level), last.positions
+            gradient = rising[places]
+            free = xp.isfinite(gradient + falling[places])
+            count = xp.sum(xp.astype(free, level.dtype), axis=1)
+            level = xp.where(count > 0, xp.sum(xp.where(free, gradient, 0.0), axis=1) / count, level)
+        measured += [rising - level[:, None], falling + level[:, None]]
+    return measured
 
-    chosen, fresh = [], []
-    infinity = backend.zeros((1, 1)) + xp.inf
-    for number, end in enumerate(ends):
-        # A variable that cannot move this way still ranks above one that is already chosen.
-        scores = xp.minimum(xp.maximum(end, lowest * luck), cap * luck)
-        scores = backend.put(scores, each, xp.argmax(end, axis=1, keepdims=True), infinity)
-        if kept is not None:
-            positions, claims = (array[:, number :: len(ends)] for array in kept)
-            scores = backend.put(scores, each, positions, xp.where(claims > 0, xp.inf, scores[each, positions]))
-        for taken in chosen:
-            scores = backend.put(scores, each, taken, -infinity)
-        chosen.append(backend.top_k(scores, share))
-        fresh.append(scores[each, chosen[-1]] < xp.inf)
-    return xp.concat(chosen, axis=1), xp.concat(fresh, axis=1)
+
+class Selector:
+    def __init__(self, n_variables: int, size: int, backend: Backend) -> None:
+        self.size, self.backend, self.xp = size, backend, backend.xp
+        self._rng = np.random.default_rng(0)
+        self._factors = backend.array(1 - self._rng.random(2 * n_variables) / 2)
+        self._huge, self._tiny = float(self.xp.finfo(backend.real).max) / 2, 1e-30
+        self._infinity = backend.array(np.full((1, 1), np.inf))
+        self.redraw()
+
+    def redraw(self) -> None:
+        """Give each variable a new random factor, for draws and to keep ties from slowing `top_k`."""
+        n_variables = self._factors.shape[0] // 2
+        start = int(self._rng.integers(n_variables))
+        self._luck = self._factors[start : start + n_variables]
+
+    def staying(self, last: Claims, n_ends: int) -> Claims:
+        """The free variables of the last set, its newcomers first."""
+        each, best = self.backend.each_row(last.strength), self._top(last.strength, KEPT_SHARE, n_ends)
+        return Claims(last.positions[each, best], last.strength[each, best])
+
+    def neighbours(self, violation: Array, closeness: Array, n_ends: int) -> Claims:
+        """The free or violating variables that are closest to some point.
+
+        When the free variables outnumber a set, slow progress comes from near rows that trade weight
+        across rounds. Solving a whole neighbourhood at once settles it.
+        """
+        xp = self.xp
+        strength = xp.where(violation > 0, xp.astype(closeness, violation.dtype) + self._tiny, -1.0) * (
+            1 + self._luck / 1024
+        )
+        best = self._top(strength, NEIGHBOUR_SHARE, n_ends)
+        return Claims(best, strength[self.backend.each_row(best), best])
+
+    def select(self, ends: list[Array], claims: Claims | None) -> tuple[Array, Array]:
+        """As many variables from each end, claims first. Return them, and which had no claim."""
+        backend, xp = self.backend, self.xp
+        each, ceiling = backend.each_row(ends[0]), self._tiny * self._luck
+        if claims is not None:
+            draws = xp.count_nonzero(claims.strength > 0, axis=1, keepdims=True) < DRAW_BELOW_FREE_SHARE * self.size
+            ceiling = xp.where(draws, ceiling, xp.inf)
+        floor = -self._huge * self._luck  # One that cannot move still ranks above one already chosen.
+
+        chosen: list[Array] = []
+        unclaimed = []
+        for number, end in enumerate(ends):
+            scores = xp.minimum(xp.maximum(end, floor), ceiling)
+            scores = backend.put(scores, each, xp.argmax(end, axis=1, keepdims=True), self._infinity)
+            if claims is not None:
+                positions, strength = (array[:, number :: len(ends)] for array in claims)
+                scores = backend.put(scores, each, positions, xp.where(strength > 0, xp.inf, scores[each, positions]))
+            for taken in chosen:
+                scores = backend.put(scores, each, taken, -self._infinity)
+            chosen.append(backend.top_k(scores, self.size // len(ends)))
+            unclaimed.append(scores[each, chosen[-1]] < xp.inf)
+        return xp.concat(chosen, axis=1), xp.concat(unclaimed, axis=1)
+
+    def _top(self, strength: Array, share: float, n_ends: int) -> Array:
+        return self.backend.top_k(strength, int(self.size // n_ends * share) * n_ends)
