@@ -128,10 +128,11 @@ class BaseSVM(Storable, BaseEstimator, ABC):
     def _checked_data(self, X: Any, y: Any, sample_weight: Any, backend: Backend, home: Backend) -> Data:
         checked = validation.checked_features(X, backend, self)
         n_samples = validation.count_samples(checked)
-        if isinstance(checked, list):
-            for name in "n_features_in_", "feature_names_in_":
-                vars(self).pop(name, None)
-        else:
+        for name in "n_features_in_", "feature_names_in_":
+            vars(self).pop(name, None)
+        if checked is X and not isinstance(X, list):  # An array, so there are no names to look for.
+            self.n_features_in_ = checked.shape[1]
+        elif not isinstance(checked, list):
             validate_data(self, X, "no_validation", skip_check_array=True)
         if self.kernel == "precomputed" and checked.shape[1] != n_samples:
             raise ValueError(

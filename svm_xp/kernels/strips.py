@@ -16,7 +16,6 @@ MIN_WORKING_SET, MAX_WORKING_SET = 64, 2048
 TILE_ROWS = 256  # A strip is as wide as makes a tile with this many changed rows.
 # From this cost of an entry on, every row is worth its memory at the first request.
 ALWAYS_CACHE_NANOSECONDS = 3.0
-T = {"qdiv": 6}
 
 Multiply = Callable[[int, Points], Array]
 
@@ -26,7 +25,7 @@ class StripGram(Gram):
         backend = self.backend
         # A block serves one round only, so it is kept to a share of the variables that falls with
         # the cost of an entry. Those of a restricted problem are nearly all in play.
-        share = 1 if self.is_restricted else 1 / (T["qdiv"] * self.kernel.entry_nanoseconds**0.25)
+        share = 1 if self.is_restricted else 1 / (6 * self.kernel.entry_nanoseconds**0.25)
         size = min(max(int(share * self.n_variables), MIN_WORKING_SET), MAX_WORKING_SET, backend.max_block)
         affordable = int((self.budget.allow(8 * size**2, 1 / 4) / 8) ** 0.5)
         self.working_set_size = min(affordable, self.n_variables - 1) // 8 * 8
@@ -74,7 +73,9 @@ class StripGram(Gram):
         rows, budget = self.layouts.rows[0, positions], self.budget.less(self._held_bytes)
         operator = WholeGram if fits_whole(self.kernel, len(rows), budget) else type(self)
         layouts = Layouts(np.array([0, len(rows)]), np.zeros((1, 1), int))
-        return operator(self.source.take(rows), self.embedding.take(rows), layouts, budget, is_restricted=True)
+        return operator(
+            self.source.take(rows), self.embedding.take(rows), layouts, budget, is_restricted=True
+        )
 
     @property
     def _held_bytes(self) -> int:

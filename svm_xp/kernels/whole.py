@@ -1,7 +1,5 @@
 """The Gram operator for problems so small that each is its own working set."""
 
-import numpy as np
-
 from svm_xp.backends import Array, HostArray
 from svm_xp.kernels.blocks import build_blocks
 from svm_xp.kernels.budget import Budget
@@ -68,5 +66,5 @@ class WholeGram(Gram):
     def _pick(self, blocks: Array, chosen: HostArray) -> Array:
         """`blocks[chosen]`, without a copy where they are in a row."""
         first, count = int(chosen[0]), len(chosen)
-        in_a_row = count == 1 or np.array_equal(chosen, np.arange(first, first + count))
+        in_a_row = count == 1 or chosen.tolist() == list(range(first, first + count))
         return blocks[first : first + count, ...] if in_a_row else self.backend.take(blocks, chosen)

@@ -54,8 +54,8 @@ class Machines:
         np.add.at(self.beta, (solved.slots[used], solved.rows[used]), solution.beta[used])
         self.intercept[machines], self.divisor[machines] = solved.intercepts[own], solved.divisors[own]
         self.gap[machines], self.steps[machines] = solution.gap[own], solution.steps[own]
-        flat = (solved.margins == 0) & (solution.status == Status.CONVERGED)
-        self.status[machines] = np.where(flat, Status.NO_MARGIN, solution.status)[own]
+        flat = (solved.margins == 0) & (solution.status == Status.CONVERGED.value)
+        self.status[machines] = np.where(flat, Status.NO_MARGIN.value, solution.status)[own]
 
     def rule_out(self, absent: HostArray) -> None:
         """Make each class that is `absent` lose to every class that is not."""

@@ -70,7 +70,12 @@ class Trainer:
             self.set.labels, data.scheme, self.kind.variables_per_row, self.kernel, budget
         ):
             source = Source(self.kernel, data.X, self.set.rows[wave.rows])
-            whole = holds_whole(self.kernel, wave.layouts.rows.shape[1], data.scheme.n_machines if data.scheme.is_pairwise else 1, budget)
+            whole = holds_whole(
+                self.kernel,
+                wave.layouts.rows.shape[1],
+                data.scheme.n_machines if data.scheme.is_pairwise else 1,
+                budget,
+            )
             yield wave, make_gram(source, wave.layouts, budget, whole=whole)
 
     def solve(

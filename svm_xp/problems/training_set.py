@@ -9,7 +9,7 @@ from svm_xp.backends import Backend, HostArray, to_host
 from svm_xp.kernels.points import spans
 
 # Fewer rows are solved in so few rounds that neither their order nor their repeats matter.
-MIN_ROWS_TO_ARRANGE = 500
+MIN_ROWS_TO_ARRANGE = 1500
 
 
 class TrainingSet:

@@ -50,20 +50,16 @@ def plan_waves(
             machines[:, None].repeat(copies, 1),
         )
         return
-    for group, other in itertools.combinations_with_replacement(
-        _group_classes(present, sizes, kernel, budget), 2
-    ):
-        own, opposed = group[:, None].repeat(len(other), 1), other[None, :].repeat(len(group), 0)
-        wanted = own < opposed if other is group else np.ones(own.shape, bool)
-        if not wanted.any():
+    groups = _group_classes(present, sizes, kernel, budget)
+    for group, other in itertools.combinations_with_replacement(groups, 2):
+        own, opposed = np.nonzero((group[:, None] < other) | (other is not group))
+        if not own.size:
             continue
-        first, second = np.minimum(own, opposed)[wanted], np.maximum(own, opposed)[wanted]
-        classes = group if other is group else np.sort(np.concatenate([group, other]))
+        pairs = np.sort(np.array([group[own], other[opposed]]), axis=0)
+        classes = group if other is group else np.union1d(group, other)
         rows = np.concatenate([np.arange(starts[c], starts[c + 1]) for c in classes])
-        pairs = np.array([first, second]).T
-        layouts = Layouts(
-            np.cumulative_sum(sizes[classes], include_initial=True), np.searchsorted(classes, pairs)
-        )
+        layouts = Layouts(np.array([0, *sizes[classes].tolist()]).cumsum(), classes.searchsorted(pairs.T))
+        first, second = pairs
         slots = np.array([second - 1, first]).T
         yield Wave(rows, layouts, scheme.machine_of(first, second), np.arange(len(first)), first, slots)
 
@@ -79,7 +75,7 @@ def _group_classes(classes: HostArray, sizes: HostArray, kernel: Kernel, budget:
         return max_variables(kernel, budget) // (2 * width)
 
     n_pairs, widest = len(classes) * (len(classes) - 1) // 2, int(sizes.max())
-    if most_pairs(n_pairs, widest) >= n_pairs and widest <= max(64, 3 * sizes[classes].mean()):
+    if most_pairs(n_pairs, widest) >= n_pairs and widest <= max(64, 3 * sizes.sum() / len(classes)):
         return [classes]
     groups, waiting = [], classes[np.argsort(-sizes[classes], kind="stable")]
     while waiting.size:

@@ -47,11 +47,15 @@ class Batch:
         self.upload()
 
     def upload(self) -> None:
-        self.iterate = Iterate(*(self.backend.array(array.copy()) for array in self.state.iterate(self.problems)))
+        self.iterate = Iterate(
+            *(self.backend.array(array.copy()) for array in self.state.iterate(self.problems))
+        )
 
     def download(self, members: HostArray) -> None:
         """Write these problems' gradients to the state, which has their `beta` already."""
-        self.state.gradient[self.problems[members]] = to_host(self.backend.take(self.iterate.gradient, members))
+        self.state.gradient[self.problems[members]] = to_host(
+            self.backend.take(self.iterate.gradient, members)
+        )
 
     def keep_only(self, going_on: HostArray) -> None:
         if going_on.all():
@@ -79,13 +83,17 @@ class Batch:
         """Improve a working set of each problem, and wait for the device once."""
         backend, xp, size = self.backend, self.backend.xp, self.size
         target = backend.array(GOAL_MARGIN * goal)
-        max_steps = backend.array(np.minimum(steps_left, MAX_STEPS_PER_VARIABLE * max(size, 1000 // len(goal))))
+        max_steps = backend.array(
+            np.minimum(steps_left, MAX_STEPS_PER_VARIABLE * max(size, 1000 // len(goal)))
+        )
 
         def optimise_part(part: slice) -> tuple[Array, ...]:
             return self._optimise_part(part, target[part], max_steps[part], by_neighbourhood)
 
         parts = backend.map(optimise_part, self._parts(size))
-        positions, beta, strength, *counts = parts[0] if len(parts) == 1 else map(xp.concat, zip(*parts, strict=True))
+        positions, beta, strength, *counts = (
+            parts[0] if len(parts) == 1 else map(xp.concat, zip(*parts, strict=True))
+        )
         if self.is_whole:
             self.iterate = self.iterate._replace(beta=beta)
         else:
@@ -93,12 +101,19 @@ class Batch:
             self.iterate, self.last = self.iterate._replace(beta=everywhere), Claims(positions, strength)
             self.selector.redraw()
 
-        columns = [xp.astype(array, beta.dtype, copy=False) for array in (positions, beta, *(c[:, None] for c in counts))]
+        columns = [
+            xp.astype(array, beta.dtype, copy=False)
+            for array in (positions, beta, *(c[:, None] for c in counts))
+        ]
         read = to_host(xp.concat(columns, axis=1)).astype(np.float64, copy=False)
         gap, violators, steps = read[:, -3:].T
-        return Round(read[:, :size].astype(np.int64), read[:, size:-3], gap, violators, steps.astype(np.int64))
+        return Round(
+            read[:, :size].astype(np.int64), read[:, size:-3], gap, violators, steps.astype(np.int64)
+        )
 
-    def _optimise_part(self, part: slice, target: Array, max_steps: Array, by_neighbourhood: bool) -> tuple[Array, ...]:
+    def _optimise_part(
+        self, part: slice, target: Array, max_steps: Array, by_neighbourhood: bool
+    ) -> tuple[Array, ...]:
         """Some problems from start to end, while their blocks are in one core's cache."""
         backend, xp, gram = self.backend, self.backend.xp, self.gram
         iterate = self._part(part)
@@ -118,7 +133,9 @@ class Batch:
         gradient = gradient - (tops[0] if len(tops) == 1 else xp.where(in_group(upper, 0, 2), *tops))
         block = gram.block(self.state.layouts[self.problems[part]], positions)
         gradient, target = xp.astype(gradient, block.dtype, copy=False), xp.maximum(target, reduction * gap)
-        beta, steps = backend.pair_steps(Blocks(block, gradient, beta, lower, upper, target, max_steps, self.n_groups))
+        beta, steps = backend.pair_steps(
+            Blocks(block, gradient, beta, lower, upper, target, max_steps, self.n_groups)
+        )
 
         if self.is_whole:
             return positions, beta, beta, gap, xp.zeros_like(steps), steps

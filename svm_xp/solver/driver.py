@@ -34,7 +34,7 @@ def solve(
     """Solve each dual to its `tol`, from the feasible point nearest to `start`."""
     state = _initial_state(duals, layouts, start, tol, gram, limits)
     judge = Judge(state, gram, limits)
-    while (problems := np.flatnonzero(state.status == Status.OPEN)).size:
+    while (problems := np.flatnonzero(state.status == Status.OPEN.value)).size:
         descend(state, problems, gram, limits)
         settled = state.idle[problems] | ~(state.gap > precision.goal(state, gram))[problems]
         stopping = settled | (state.steps[problems] >= limits.max_steps) | limits.expired()
@@ -42,7 +42,7 @@ def solve(
             judge.review_stopped(problems[stopping])
         if not stopping.all():
             judge.review_crawling(problems[~stopping])
-    state.status[judge.meets(tol)] = Status.CONVERGED  # Even if a tighter tol was then missed.
+    state.status[judge.meets(tol)] = Status.CONVERGED.value  # Even if a tighter tol was then missed.
     final = levels(state.iterate(np.arange(len(layouts))), duals.n_groups)
     return Solution(state.beta, state.gradient, final, state.gap, state.worst_gap, state.steps, state.status)
 
@@ -96,7 +96,7 @@ class Judge:
         state, expired = self.state, self.limits.expired()
         self.verifier.verify(problems, recompute=not expired)
         converged = self.meets(state.tol)[problems]
-        state.status[problems[converged]] = Status.CONVERGED
+        state.status[problems[converged]] = Status.CONVERGED.value
         if self.is_homogeneous and not expired:
             self._tighten(problems[converged])
         if converged.all():
@@ -108,7 +108,7 @@ class Judge:
         if expired:
             state.status[problems] = Status.MAX_TIME
         state.status[problems[state.steps[problems] >= self.limits.max_steps]] = Status.MAX_ITER
-        failing = (self.strikes[problems] >= MAX_STRIKES) & (state.status[problems] == Status.OPEN)
+        failing = (self.strikes[problems] >= MAX_STRIKES) & (state.status[problems] == Status.OPEN.value)
         self._give_up(problems[failing], Status.ROUNDING)
 
     def review_crawling(self, problems: HostArray) -> None:
@@ -148,6 +148,6 @@ class Judge:
             state.status[problems] = status
             return
         self.gram.promote()
-        state.restart_gradient(np.flatnonzero(state.status == Status.OPEN), self.gram, self.limits)
+        state.restart_gradient(np.flatnonzero(state.status == Status.OPEN.value), self.gram, self.limits)
         self.verifier = precision.Verifier(state, self.gram)
         self.strikes[:], self.least_verified_gap[:] = 0, np.inf

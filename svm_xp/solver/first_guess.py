@@ -46,7 +46,9 @@ def _sample(duals: Duals, positions: HostArray) -> Duals:
 
 def _solve_sample(duals: Duals, layouts: HostArray, gram: Gram, limits: Limits) -> HostArray:
     problems = np.arange(len(layouts))
-    state = State(duals, layouts, duals.nearest_feasible(np.zeros_like(duals.linear)), np.full(len(layouts), SAMPLE_TOL))
+    state = State(
+        duals, layouts, duals.nearest_feasible(np.zeros_like(duals.linear)), np.full(len(layouts), SAMPLE_TOL)
+    )
     state.allowance[:] = SAMPLE_EFFORT * gram.n_variables
     state.restart_gradient(problems, gram, limits)
     descend(state, problems, gram, replace(limits, report=None))

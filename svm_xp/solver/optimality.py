@@ -1,5 +1,7 @@
 """The KKT conditions, for arrays on the host or on a device."""
 
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +35,7 @@ def steepest(ends: list[Array], xp: Any) -> list[Array]:
 
 def kkt_gap(slopes: list[Array], xp: Any) -> Array:
     """From the `steepest` slopes: the most that a rise and a fall in one group gain together."""
-    gap = xp.zeros_like(slopes[0])
-    for rise, fall in zip(slopes[::2], slopes[1::2], strict=True):
-        gap = xp.maximum(gap, rise + fall)
-    return gap
+    return reduce(xp.maximum, map(add, slopes[::2], slopes[1::2]), 0.0)
 
 
 def midpoints(slopes: list[HostArray]) -> HostArray:

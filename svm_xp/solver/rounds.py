@@ -21,21 +21,25 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
     """Take rounds until each problem reaches its goal, stands still, or uses up its allowance."""
     batch = Batch(state, problems, gram)
     state.idle[problems] = False
-    may_be_done = True
+    may_be_done = bool(state.beta.any())
     while True:
         if may_be_done:  # Otherwise the gap is left to come with the round's one read.
             state.gap[batch.problems] = batch.gap()
         goal, steps_left = precision.goal(state, gram), state.steps_left(limits)
-        batch.keep_only(((state.gap > goal) & (steps_left > 0) & ~state.idle)[batch.problems] & (not limits.expired()))
+        batch.keep_only(
+            ((state.gap > goal) & (steps_left > 0) & ~state.idle)[batch.problems] & (not limits.expired())
+        )
         if not (problems := batch.problems).size:
             return
 
-        done = batch.optimise(goal[problems], steps_left[problems], by_neighbourhood=_is_crowded(state, problems, gram))
+        done = batch.optimise(
+            goal[problems], steps_left[problems], by_neighbourhood=_is_crowded(state, problems, gram)
+        )
         batch.update_gradient(done.positions, _record(state, problems, done, gram))
 
         may_be_done = batch.is_whole or bool((done.gap_before < NEAR_GOAL * goal[problems]).any())
         _report(state, float(done.gap_before.max()), limits)
-        if limits.shrinking and shrinking.could_pay(done.violators_before.max(), gram):
+        if limits.shrinking and shrinking.is_due(state.effort[problems], done.violators_before, gram):
             may_be_done |= _descend_shrunken(batch, limits)
 
 
@@ -44,7 +48,10 @@ def _is_crowded(state: State, problems: HostArray, gram: Gram) -> bool:
     if not gram.has_neighbourhoods or gram.working_set_size == gram.n_variables:
         return False
     beta, _, lower, upper = state.iterate(problems)
-    return bool(np.count_nonzero(can_rise(beta, upper) & can_fall(beta, lower)) > len(problems) * gram.working_set_size)
+    return bool(
+        np.count_nonzero(can_rise(beta, upper) & can_fall(beta, lower))
+        > len(problems) * gram.working_set_size
+    )
 
 
 def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostArray:

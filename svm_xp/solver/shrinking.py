@@ -13,14 +13,20 @@ from svm_xp.solver.duals import Duals
 from svm_xp.solver.optimality import kkt_gap, levels, steepest
 from svm_xp.solver.state import State
 
-S = dict(c=1.5, frac=2.5, red=0.003, least=500)
+# A problem that converges within this effort for each variable never repays an inner dual.
+DUE_AFTER_EFFORT = 3
+# The inner dual has this many variables for each violator, so that few are missed ...
+SIZE_PER_VIOLATOR, MIN_SIZE = 2, 500
+# ... must be smaller than the outer one by this factor ...
+MIN_SAVING = 2.5
+# ... and is solved until its gap is this share of the outer one.
+REDUCTION = 0.003
 
 
-def could_pay(n_violators: float, gram: Gram) -> bool:
-    """The inner dual computes its entries anew, so the dearer they are, the smaller it must be."""
-    if len(gram.layouts.rows) > 1 or gram.working_set_size == gram.n_variables:
+def is_due(effort: HostArray, n_violators: HostArray, gram: Gram) -> bool:
+    if gram.working_set_size == gram.n_variables or len(gram.layouts.rows) > 1:
         return False
-    return _size(n_violators) * max(S["frac"], gram.kernel.entry_nanoseconds) <= gram.layouts.width
+    return effort.max() > DUE_AFTER_EFFORT * gram.layouts.width and _could_pay(n_violators.max(), gram)
 
 
 def active_positions(state: State, problems: HostArray, gram: Gram) -> HostArray | None:
@@ -28,9 +34,11 @@ def active_positions(state: State, problems: HostArray, gram: Gram) -> HostArray
     iterate, n_groups = state.iterate(problems), state.duals.n_groups
     ends, level = iterate.ends(n_groups, np), levels(iterate, n_groups)
     state.gap[problems] = kkt_gap(steepest(ends, np), np)
-    violation = np.max([end - (-1) ** side * level[:, [side // 2]] for side, end in enumerate(ends)], axis=(0, 1))
+    violation = np.max(
+        [end - (-1) ** side * level[:, [side // 2]] for side, end in enumerate(ends)], axis=(0, 1)
+    )
     n_violators = np.count_nonzero(violation >= 0)
-    if not could_pay(n_violators, gram) or not (state.gap > precision.goal(state, gram))[problems].any():
+    if not _could_pay(n_violators, gram) or not (state.gap > precision.goal(state, gram))[problems].any():
         return None
     return np.sort(np.argpartition(violation, -_size(n_violators))[-_size(n_violators) :])
 
@@ -39,9 +47,11 @@ def inner_state(state: State, problems: HostArray, positions: HostArray, gram: G
     """It starts from the outer gradient, which stands in for its linear term, and shares the counts."""
     places, duals = np.ix_(problems, positions), state.duals
     part = Duals(state.gradient[places], duals.lower[places], duals.upper[places], duals.sums[problems])
-    tol = np.maximum(0.8 * precision.goal(state, gram), S["red"] * state.gap)[problems]
+    tol = np.maximum(0.8 * precision.goal(state, gram), REDUCTION * state.gap)[problems]
     inner = State(part, state.layouts[problems], state.beta[places], tol)
-    inner.steps, inner.effort, inner.allowance = (a[problems] for a in (state.steps, state.effort, state.allowance))
+    inner.steps, inner.effort, inner.allowance = (
+        a[problems] for a in (state.steps, state.effort, state.allowance)
+    )
     return inner
 
 
@@ -55,4 +65,9 @@ def absorb(state: State, problems: HostArray, positions: HostArray, inner: State
 
 
 def _size(n_violators: float) -> int:
-    return max(int(S["c"] * n_violators), S["least"])
+    return max(int(SIZE_PER_VIOLATOR * n_violators), MIN_SIZE)
+
+
+def _could_pay(n_violators: float, gram: Gram) -> bool:
+    """The inner dual computes its entries anew, so the dearer they are, the smaller it must be."""
+    return _size(n_violators) * max(MIN_SAVING, gram.kernel.entry_nanoseconds) <= gram.layouts.width

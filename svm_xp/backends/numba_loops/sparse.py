@@ -34,7 +34,10 @@ def sparse_product_into(left: Any, right: Any, n_columns: int, out: Any) -> None
     rare = rare_starts, np.empty(n_entries, np.int32), np.empty(n_entries, out.dtype)
     _index_left(left, places, common, rare, width)
 
-    panel, sums = np.empty((SPARE + 1 + n_common) * width, out.dtype), np.zeros((rows.size + 1) * width, out.dtype)
+    panel, sums = (
+        np.empty((SPARE + 1 + n_common) * width, out.dtype),
+        np.zeros((rows.size + 1) * width, out.dtype),
+    )
     for first in range(0, out.shape[1], width):
         count = min(width, out.shape[1] - first)
         _spread_right(right, first, count, places, rare, panel, sums, width)
@@ -87,7 +90,9 @@ def _index_left(left: Any, places: Any, common: Any, rare: Any, width: int) -> N
 
 
 @helper
-def _spread_right(right: Any, first: int, count: int, places: Any, rare: Any, panel: Any, sums: Any, width: int) -> None:
+def _spread_right(
+    right: Any, first: int, count: int, places: Any, rare: Any, panel: Any, sums: Any, width: int
+) -> None:
     """Lay out the panel's common entries, and add the products of its rare ones to `sums`."""
     values, columns, starts, offsets, rows = right
     rare_starts, in_sums, rare_values = rare
