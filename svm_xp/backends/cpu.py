@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from svm_xp.backends import threads
+from svm_xp.backends import blas, threads
 from svm_xp.backends.array_steps import Blocks, curvature_floors
 from svm_xp.backends.portable import Array, AssigningBackend, DType, Item, Result, to_host
 from svm_xp.backends.sparse_rows import SparseRows
@@ -34,7 +34,7 @@ class CpuBackend(AssigningBackend):
 
     def fair_share(self) -> float:
         # A call on a share of the cores is likely to have neighbours on the rest.
-        n_calls = max(threads.n_cores() / self.n_threads, len(threads.BLAS_GUARD.holders), 1)
+        n_calls = max(threads.n_cores() / self.n_threads, len(blas.PROCESS_LIMIT.holders), 1)
         return super().fair_share() / n_calls
 
     def array(self, values: Array, dtype: DType = None) -> Array:

@@ -82,7 +82,7 @@ class CompiledCudaBackend(CudaBackend):
         return 2e-6
 
     def pair_steps(self, blocks: Blocks) -> tuple[Array, Array]:
-        kernel = import_module("svm_xp.backends.cuda_steps").pair_steps
+        kernel = import_module("svm_xp.backends.cuda_steps").kernel_for(blocks.gram.dtype.type)
         grid, block, arguments = launch_arguments(blocks, self.cupy)
         kernel(grid, block, arguments)
         return arguments[2].reshape(blocks.beta.shape), arguments[-1]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
 
 class SparseRows(NamedTuple):
@@ -30,3 +31,13 @@ class SparseRows(NamedTuple):
         width = max(1, max_entries // max(left.shape[0], right.shape[0]))
         for start in range(0, columns.size, width):
             yield left[:, start : start + width], right[:, start : start + width]
+
+
+def keep_columns(matrix: Any, columns: np.ndarray) -> Any:
+    """Renumber a CSR matrix's sorted `columns` from 0, and put the entries of all others in one more.
+
+    SciPy's own indexing and products take memory for every column, used or not.
+    """
+    places = np.searchsorted(columns, matrix.indices)
+    places[np.append(columns, -1)[places] != matrix.indices] = columns.size
+    return sp.csr_array((matrix.data, places, matrix.indptr), shape=(matrix.shape[0], columns.size + 1))

@@ -153,9 +153,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False. Fit again."
             )
-        return predictor.decider.probabilities(
-            values, self._winners(predictor, values), self._model.calibration
-        )
+        return predictor.decider.probabilities(values, self._winners(predictor, values), self._model)
 
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
         self._classes, labels = validation.encoded_labels(validation.checked_column(y, shape[0], self))

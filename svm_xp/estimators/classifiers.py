@@ -132,8 +132,8 @@ class NuSVC(BaseClassifier):
     def _check_class_totals(self, totals: HostArray) -> None:
         limit = largest_feasible_nu(totals, one_vs_rest=self.multiclass == "ovr")
         if self.nu > limit * (1 + 1e-12):
-            shown = Context(prec=3, rounding=ROUND_DOWN).create_decimal(limit * (1 + 1e-13)).normalize()
+            shown = Context(prec=3, rounding=ROUND_DOWN).create_decimal(limit * (1 + 1e-13))
             raise ValueError(
                 f"The specified nu is infeasible: nu={self.nu} cannot be met when the classes' total weights range "
-                f"from {totals[totals > 0].min():g} to {totals.max():g}. Use nu <= {shown}, or class_weight='balanced'."
+                f"from {totals[totals > 0].min():g} to {totals.max():g}. Use nu <= {float(shown):g}, or class_weight='balanced'."
             )

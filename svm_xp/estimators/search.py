@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import joblib
 import numpy as np
@@ -14,7 +14,8 @@ from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import ParameterGrid, check_cv
 from sklearn.utils import Tags
-from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
@@ -38,6 +39,7 @@ def geometric_grid(middle: float, count: int) -> list[float]:
 
 class BaseSearch(Storable):
     _estimator_class: type[BaseSVM]
+    __metadata_request__fit: ClassVar = {"groups": UNUSED}  # The splitter asks for it, if it does.
     Cs: Any
     gammas: Any
     cv: Any
@@ -148,6 +150,8 @@ class BaseSearch(Storable):
         return list(given)
 
     def _splits(self, X: Any, y: HostArray, groups: Any) -> list[tuple[HostArray, HostArray]]:
+        if is_classifier(self):
+            check_classification_targets(y)  # Splitters and scorers know fewer kinds of label than we do.
         cv = check_cv(self.cv, y, classifier=is_classifier(self))
         options = {"groups": to_host(groups) if is_device_array(groups) else groups}
         if get_config()["enable_metadata_routing"]:

@@ -128,4 +128,6 @@ class Job:
 
 
 def _takes_weights(scorer: Callable[..., float]) -> bool:
+    if hasattr(scorer, "get_metadata_routing"):  # One of scikit-learn's, around a metric that may not.
+        return "sample_weight" in scorer.get_metadata_routing().score.requests
     return "sample_weight" in inspect.signature(scorer).parameters

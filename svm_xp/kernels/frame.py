@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
+from svm_xp.backends.sparse_rows import keep_columns
 from svm_xp.kernels.points import DensePoints, Points, SparsePoints, spans
 
 SAMPLE_ROWS = 127  # Enough to place an origin and to judge sparsity.
@@ -39,7 +40,7 @@ class Frame:
             self.sparse, self.width = True, sample.nnz / len(sampled)
             used, counts = np.unique(sample.indices, return_counts=True)
             self.origin_columns = used[(2 * counts >= len(sampled)) & centred]
-            common = _keep_columns(sample, self.origin_columns).toarray()[:, :-1]
+            common = keep_columns(sample, self.origin_columns).toarray()[:, :-1]
             self.origin = _median(common)
             if X.shape[1] > X.nnz:  # Lookups by column must not outgrow the data.
                 self.columns = np.unique(X.indices)
@@ -113,7 +114,7 @@ class Frame:
         )
         norms = norms @ np.ones(1)
         if self.columns is not None:
-            matrix = _keep_columns(matrix, self.columns)
+            matrix = keep_columns(matrix, self.columns)
         matrix.data = matrix.data.astype(host_dtype, copy=False)
         # One layout of indices, so that the loops compile once.
         matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int64)
@@ -134,10 +135,3 @@ def _compress(dense: HostArray) -> Any:
     return sp.csr_array(
         (values, places.astype(np.int32) % dense.shape[1], starts.astype(np.int32)), dense.shape
     )
-
-
-def _keep_columns(matrix: Any, columns: HostArray) -> Any:
-    """Renumber the sorted `columns` from 0, and put the entries of all others in one more."""
-    places = np.searchsorted(columns, matrix.indices)
-    places[np.append(columns, -1)[places] != matrix.indices] = columns.size
-    return sp.csr_array((matrix.data, places, matrix.indptr), shape=(matrix.shape[0], columns.size + 1))

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from svm_xp.backends import Array, DType, HostArray, to_host
-from svm_xp.kernels.formulas import Embedding, Kernel
 from svm_xp.kernels.blocks import build_blocks
 from svm_xp.kernels.budget import Budget
+from svm_xp.kernels.formulas import Embedding, Kernel
 from svm_xp.kernels.points import Points
 
 

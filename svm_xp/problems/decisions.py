@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from svm_xp.backends import Array, Backend, HostArray
+from svm_xp.backends import Array, Backend
+from svm_xp.problems.model import Model
 from svm_xp.problems.scheme import Scheme
 
 # No pair is taken as certain, which keeps the coupling's linear system regular.
@@ -43,8 +44,8 @@ class Decider:
         total = xp.sum(xp.where(self._is_first, own, -own), axis=2)
         return xp.astype(self._votes(values > 0), values.dtype) + total / (3 * (xp.abs(total) + 1))
 
-    def probabilities(self, values: Array, winners: Array, calibration: HostArray) -> Array:
-        xp, parameters = self.xp, self.backend.array(calibration)
+    def probabilities(self, values: Array, winners: Array, model: Model) -> Array:
+        xp, parameters = self.xp, self.backend.array(model.calibration)
         odds = values * parameters[:, 0] + parameters[:, 1]
         if self.scheme.is_pairwise:
             chances = self._couple(
@@ -53,6 +54,8 @@ class Decider:
         else:
             odds = xp.concat([xp.zeros_like(odds), odds], axis=1) if self.scheme.n_classes == 2 else odds
             chances = xp.exp(odds - xp.max(odds, axis=1, keepdims=True))
+        if model.support.size:  # Then only a class without weight has no support vectors.
+            chances = chances * self.backend.array(1.0 * (model.n_support > 0))
         chances = self._lift_winners(
             xp.maximum(chances, float(xp.finfo(chances.dtype).smallest_normal) ** 0.5), winners
         )

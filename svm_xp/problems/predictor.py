@@ -14,6 +14,7 @@ from svm_xp.kernels.formulas import Embedding
 from svm_xp.kernels.gram import overflow_error
 from svm_xp.kernels.points import spans
 from svm_xp.problems.decisions import Decider
+from svm_xp.problems.linear import WeightVectors
 from svm_xp.problems.model import Model
 
 # Less work than this is done in full precision at once.
@@ -87,9 +88,7 @@ class Predictor:
         self._expansions: dict[DType, Expansion] = {}
         self.kernel: Kernel | None = None
         if model.coef is not None:
-            self._coef = (
-                sp.csr_array(model.coef.T) if sp.issparse(model.coef) else backend.array(model.coef.T)
-            )
+            self._weight_vectors = WeightVectors(model.coef, backend)
         elif model.support.size:
             vectors = model.support_vectors
             self._rows = model.support if vectors is None else np.arange(len(model.support))
@@ -149,14 +148,8 @@ class Predictor:
             return self._expansion(self.kernel, backend.real).decisions(
                 self.kernel.embed(X, rows, backend.real)
             )
-        values = backend.zeros((len(rows), 1)) + backend.array(model.intercept)
-        if model.coef is None:
-            return values
-        if not (sp.issparse(X) or sp.issparse(model.coef)):
-            return values + backend.array(backend.take(X, rows), backend.real) @ self._coef
-        band = X[rows] if sp.issparse(X) else to_host(backend.take(X, rows)).astype(np.float64)
-        product = band @ (self._coef if sp.issparse(model.coef) else model.coef.T)
-        return values + backend.array(product.toarray() if sp.issparse(product) else product)
+        sums = backend.zeros((len(rows), 1)) if model.coef is None else self._weight_vectors.times(X, rows)
+        return sums + backend.array(model.intercept)
 
     def _expansion(self, kernel: Kernel, dtype: DType) -> Expansion:
         if dtype not in self._expansions:

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 import scipy.sparse as sp
 
-from svm_xp.backends import Backend, HostArray, to_host
+from svm_xp.backends import Backend, HostArray
 from svm_xp.kernels import Gram, KernelSpec, LinearKernel, Source, holds_whole, make_gram
 from svm_xp.kernels.points import spans
 from svm_xp.problems.formulations import LARGEST_BOUND, Formulation
+from svm_xp.problems.linear import with_weight_vectors
 from svm_xp.problems.machines import Machines, Solved
 from svm_xp.problems.model import Model
 from svm_xp.problems.scheme import Scheme
@@ -150,7 +151,9 @@ class Trainer:
             status=machines.status,
         )
         return (
-            self._with_weight_vectors(model, self.kernel) if isinstance(self.kernel, LinearKernel) else model
+            with_weight_vectors(model, self.kernel, data.X)
+            if isinstance(self.kernel, LinearKernel)
+            else model
         )
 
     def _rows_of_data(self, rows: HostArray) -> Any:
@@ -162,14 +165,3 @@ class Trainer:
         if sp.issparse(data.X):
             return data.X[rows].astype(np.float64, copy=False)
         return data.home.array(data.backend.take(data.X, rows), data.home.real)
-
-    def _with_weight_vectors(self, model: Model, kernel: LinearKernel) -> Model:
-        """Sum the vectors about the kernel's origin, where they keep their digits."""
-        X, frame = self.data.X, kernel.frame
-        vectors = frame.shifted(X, model.support) if model.support.size else sp.csr_array((0, X.shape[1]))
-        coef = model.machine_coefficients() @ (vectors if sp.issparse(vectors) else to_host(vectors))
-        if sp.issparse(coef) and not sp.issparse(X):
-            coef = coef.toarray()
-        return replace(
-            model, coef=coef, intercept=model.intercept - coef[:, frame.origin_columns] @ frame.origin
-        )

@@ -21,7 +21,7 @@ from svm_xp.solver.state import State
 VERIFIED_SLACK = 1.25
 MAX_STRIKES = 3
 # Under this scale of the gradient, tol shrinks with it, in a few stages.
-SMALL_SCALE, MAX_TIGHTENINGS = 0.1, 3
+SMALL_SCALE, NEGLIGIBLE_SCALE, MAX_TIGHTENINGS = 0.3, 1e-6, 4
 # The effort for each variable before slow progress counts as none. Ordinary problems take 1 to 30.
 PATIENCE = 500
 # Coefficients and targets for which float32 steps neither overflow nor underflow.
@@ -133,7 +133,12 @@ class Judge:
         found = levels(state.iterate(problems), state.duals.n_groups)
         scale = np.abs(found[:, 0] if found.shape[1] == 1 else (found[:, 1] - found[:, 0]) / 2)
         wanted = self.tol * np.maximum(scale, state.gap[problems] / 100) / SMALL_SCALE
-        again = (state.gap[problems] > 2 * wanted) & (self.tightenings[problems] < MAX_TIGHTENINGS)
+        # Where the optimum is the zero function, the scale falls with the gap for ever.
+        reach = np.abs(state.duals.sums[problems]).sum(axis=1) * self.gram.typical_noise**2
+        wanted = np.maximum(wanted, self.tol * NEGLIGIBLE_SCALE * np.minimum(reach, 1))
+        again = (state.gap[problems] > VERIFIED_SLACK * wanted) & (
+            self.tightenings[problems] < MAX_TIGHTENINGS
+        )
         problems = problems[again]
         state.status[problems], state.tol[problems] = Status.OPEN, wanted[again]
         self.tightenings[problems] += 1

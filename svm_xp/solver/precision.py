@@ -31,7 +31,8 @@ def record_changes(
 
 def goal(state: State, gram: Gram) -> HostArray:
     """The gap to descend to: `tol`, or sooner the error that the gradient has probably gathered."""
-    return np.maximum(state.tol, LIKELY_ERROR * gram.eps * gram.typical_noise * np.sqrt(state.path))
+    rate = gram.eps * gram.typical_noise * (SAFETY if gram.is_precise else LIKELY_ERROR)
+    return np.maximum(np.maximum(state.tol, SAFETY * state.resolution), rate * np.sqrt(state.path))
 
 
 class Verifier:
@@ -46,6 +47,7 @@ class Verifier:
             raise overflow_error()
         noise = gram.noise[gram.layouts.rows[state.layouts[problems]]]
         floor = self._account_for_movement(problems, noise)
+        state.resolution[problems] = floor.min(axis=1)
         if recompute and not (self.confirmed or gram.is_precise):
             self._recompute(problems, self._sample(problems, noise), floor)
             self.confirmed = True
@@ -64,7 +66,7 @@ class Verifier:
             self._recompute(problems, suspects, floor)
         bars += floor
         widened = [end + bars for end in ends]
-        state.worst_gap[problems] = np.maximum(kkt_gap(steepest(widened, np), np), floor.min(axis=1))
+        state.worst_gap[problems] = np.maximum(kkt_gap(steepest(widened, np), np), state.resolution[problems])
 
     def _account_for_movement(self, problems: HostArray, noise: HostArray) -> HostArray:
         """Add the drift since the last call. Return the error that recomputing would leave."""

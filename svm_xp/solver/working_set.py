@@ -82,9 +82,8 @@ class Selector:
         backend, xp = self.backend, self.xp
         each, ceiling = backend.each_row(ends[0]), self._tiny * self._luck
         if claims is not None:
-            draws = (
-                xp.count_nonzero(claims.strength > 0, axis=1, keepdims=True)
-                < DRAW_BELOW_FREE_SHARE * self.size
+            draws = xp.count_nonzero(claims.strength > 0, axis=1, keepdims=True) < round(
+                DRAW_BELOW_FREE_SHARE * self.size
             )
             ceiling = xp.where(draws, ceiling, xp.inf)
         floor = -self._huge * self._luck  # One that cannot move still ranks above one already chosen.

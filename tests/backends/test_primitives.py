@@ -1,0 +1,110 @@
+"""Each backend's primitives, compiled or portable, against plain NumPy."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+
+from svm_xp.backends import SparseRows, array_steps, to_host
+from tests.data import random_blocks
+
+pytestmark = pytest.mark.parametrize("dtype", ["float32", "float64"])
+rngs = st.integers(0, 2**16).map(np.random.default_rng)
+sizes = st.sampled_from([1, 3, 8, 13, 64, 70, 600])
+
+
+def upload(backend, array, dtype):
+    return backend.array(np.array(array, dtype), getattr(backend.xp, dtype))
+
+
+def assert_close(found, expected, dtype, scale=1):
+    assert_allclose(to_host(found), expected, rtol=0, atol=scale * 100 * np.finfo(dtype).eps)
+
+
+def test_exp_over_its_whole_range(library, dtype):
+    backend, arguments = library.backend, np.r_[-np.geomspace(1e-9, 45, 999), 0, 1e-3, -1e4, -1e30, -np.inf]
+    tile = upload(backend, arguments, dtype)
+    backend.apply("exp", tile)
+    expected = np.exp(arguments.astype(dtype).astype(float))
+    assert np.all(
+        np.abs(to_host(tile) - expected)
+        <= 3 * np.finfo(dtype).eps * expected * (1 - np.maximum(arguments, -99))
+    )
+
+
+def test_exp_keeps_nan(library, dtype):
+    tile = upload(library.backend, [np.nan] * 40, dtype)
+    library.backend.apply("exp", tile)
+    assert np.isnan(to_host(tile)).all()
+
+
+@pytest.mark.parametrize("degree", [0, 1, 2, 3, 6, 11])
+def test_power(library, dtype, degree):
+    values = np.linspace(-1, 1, 2500).reshape(5, -1)
+    tile = upload(library.backend, values, dtype)
+    library.backend.power(tile, degree)
+    assert_close(tile, values**degree, dtype)
+
+
+@given(rngs, sizes, sizes)
+def test_weighted_rows(library, dtype, rng, n_rows, width):
+    backend, table, rows = library.backend, rng.normal(size=(50, width)), rng.integers(50, size=n_rows)
+    weights = rng.normal(size=(3, n_rows)) * (rng.random((3, n_rows)) < [[1], [0.3], [0]])
+    out = upload(backend, np.ones((3, width)), "float64")
+    backend.add_weighted_rows(
+        upload(backend, weights, dtype), upload(backend, table, dtype), backend.array(rows), out
+    )
+    assert_close(out, 1 + weights @ table[rows], dtype, n_rows**0.5)
+
+
+@given(rngs, sizes, sizes, st.sampled_from([1, 2]))
+def test_distances(library, dtype, rng, height, width, power):
+    backend, left, right = library.backend, rng.random((height, 5)), rng.random((width, 5))
+    out = upload(backend, np.full((height, width), np.nan), dtype)
+    backend.distances_into(upload(backend, left, dtype), upload(backend, right, dtype), power, out)
+    assert_close(out, cdist(left, right, "minkowski", p=power) ** power, dtype)
+
+
+@given(rngs, sizes, sizes)
+def test_sparse_product(library, dtype, rng, height, width):
+    dense = rng.random((200, 90)) * (rng.random((200, 90)) < np.geomspace(0.9, 0.002, 90))
+    dense[::7] = 0
+    matrix, offsets = sp.csr_array(dense.astype(dtype)), rng.random(200).astype(dtype)
+    matrix.indptr = matrix.indptr.astype(np.int64)
+    left, right = rng.integers(200, size=height), rng.integers(200, size=width)
+    out = upload(library.backend, np.full((height, width), np.nan), dtype)
+    library.backend.sparse_product_into(
+        SparseRows(matrix, offsets, left), SparseRows(matrix, offsets, right), out
+    )
+    assert_close(out, dense[left] @ dense[right].T + offsets[left, None] + offsets[right], dtype)
+
+
+@given(rngs, st.integers(1, 9))
+def test_top_k_and_put(library, dtype, rng, k):
+    backend, scores = library.backend, rng.permutation(36).reshape(4, 9)
+    matrix = upload(backend, scores, dtype)
+    best = backend.top_k(matrix, k)
+    matrix = backend.put(matrix, backend.each_row(matrix), best, upload(backend, -np.ones((4, k)), dtype))
+    assert_array_equal(to_host(matrix), np.where(scores >= np.sort(scores)[:, [-k]], -1, scores))
+
+
+@pytest.mark.parametrize("n_groups", [1, 2])
+@pytest.mark.parametrize("size", [2, 37])
+def test_pair_steps_reach_the_optimum_of_the_definition(library, dtype, size, n_groups):
+    backend, blocks = library.backend, random_blocks(3, size, dtype, n_groups)
+    arrays = [upload(backend, array, array.dtype.name) for array in blocks[:-1]]
+    with backend.running(1):
+        expected, _ = array_steps.pair_steps(blocks, np)
+        beta = to_host(backend.pair_steps(array_steps.Blocks(*arrays, n_groups))[0])
+
+    def gain(beta):
+        change = beta - blocks.beta
+        return np.vecdot(change, blocks.gradient - np.matvec(blocks.gram, change) / 2)
+
+    assert_allclose(gain(beta), gain(expected), rtol=1e-4, atol=1e-4)
+    assert np.all((blocks.lower <= beta) & (beta <= blocks.upper))
+    assert_allclose(np.sum((beta - blocks.beta) * (n_groups == 1 or blocks.upper > 0), axis=1), 0, atol=1e-12)
+    assert_array_equal(to_host(arrays[2]), blocks.beta)

@@ -1,0 +1,81 @@
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from svm_xp.backends import backend_of, select_backend
+from svm_xp.kernels import operators, strips, whole
+from svm_xp.problems import predictor, training_set
+from svm_xp.solver import first_guess, shrinking
+
+QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile(
+    "quick", max_examples=6, derandomize=True, phases=[Phase.explicit, Phase.generate], **QUIET
+)
+settings.register_profile("long", max_examples=1000, **QUIET)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+LIBRARIES = ["numpy", "numpy-portable", "strict", "torch", "torch-portable", "cupy", "cupy-portable"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--libraries", default=",".join(LIBRARIES), help="the array libraries to test on")
+
+
+def pytest_generate_tests(metafunc):
+    if "library" in metafunc.fixturenames:
+        metafunc.parametrize("library", metafunc.config.getoption("libraries").split(","), indirect=True)
+
+
+class Library(NamedTuple):
+    name: str
+    array: Callable
+
+    @property
+    def backend(self):
+        return select_backend(backend_of(self.array(np.zeros(1))), None)
+
+    @property
+    def is_compiled(self):
+        return self.name in ("numpy", "torch", "cupy")
+
+    def holds(self, array):
+        own = self.array(np.zeros(1))
+        return type(array) is type(own) and array.device == own.device
+
+
+def require_gpu():
+    cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
+    if not cupy.is_available():
+        pytest.skip("there is no GPU")
+    return cupy
+
+
+@pytest.fixture
+def library(request, monkeypatch):
+    """An array library, with the compiled primitives on or, as "-portable", off."""
+    name, _, portable = request.param.partition("-")
+    monkeypatch.setenv("SVM_XP_COMPILED", "0" if portable else "1")
+    if name == "strict":
+        xp = pytest.importorskip("array_api_strict")
+        return Library(name, lambda array: xp.asarray(array, device=xp.Device("device1")))
+    xp = require_gpu() if name == "cupy" else pytest.importorskip(name, reason=f"{name} is not installed")
+    return Library(request.param, xp.asarray)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Send small problems down the paths of large ones: rounds, float32, the cache, merged rows."""
+    for name in "MAX_VARIABLES", "MAX_VARIABLES_IN_MANY_PAIRS", "MAX_VARIABLES_UNSTACKED":
+        monkeypatch.setattr(whole, name, 20)
+    monkeypatch.setattr(strips, "MIN_WORKING_SET", 16)
+    monkeypatch.setattr(strips, "MAX_WORKING_SET", 32)
+    monkeypatch.setattr(operators, "MIN_NANOSECONDS_FOR_FLOAT32", 0)
+    monkeypatch.setattr(predictor, "MIN_NANOSECONDS_FOR_FLOAT32", 0)
+    monkeypatch.setattr(training_set, "MIN_ROWS_TO_ARRANGE", 0)
+    monkeypatch.setattr(first_guess, "MIN_VARIABLES", 64)
+    monkeypatch.setattr(shrinking, "MIN_SIZE", 10)
+    monkeypatch.setattr(shrinking, "DUE_AFTER_EFFORT", 0)

@@ -1,0 +1,145 @@
+"""A fit as a guest in its process: output, interrupts, threads, forks and memory."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_info
+
+import svm_xp
+from svm_xp.backends.cpu import CompiledCpuBackend
+from tests import oracle
+from tests.conftest import require_gpu
+from tests.data import blobs
+
+X, y = blobs(4000, 3)
+
+
+def fit_and_decide(_=None):
+    return svm_xp.SVC(n_threads=2).fit(X, y).decision_function(X)
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_only_verbose_prints(capfd):
+    svm_xp.SVC().fit(X, y)
+    assert capfd.readouterr() == ("", "")
+    threads = threading.active_count()
+    model = svm_xp.SVC(verbose=True).fit(X, y)
+    assert f"(tol 0.001), 3/3 problems, {len(model.support_)} support vectors" in capfd.readouterr().err
+    assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("call", ["fit", "decision_function"])
+def test_an_interrupt_leaves_everything_as_it_was(monkeypatch, call):
+    model = svm_xp.SVC(n_threads=3).fit(X, y)
+    before, fill = (
+        (model.decision_function(X), threading.active_count(), threadpool_info()),
+        CompiledCpuBackend.apply,
+    )
+    calls = iter(range(10**9))
+
+    def interrupt_once(*arguments):
+        if next(calls) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        fill(*arguments)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(CompiledCpuBackend, "apply", interrupt_once)
+        model.fit(X[:, :2], y % 2) if call == "fit" else model.decision_function(np.tile(X, (9, 1)))
+    signal.signal(signal.SIGINT, handler)
+    assert (threading.active_count(), threadpool_info()) == before[1:]
+    assert_array_equal(model.decision_function(X), before[0])
+
+
+def test_concurrent_calls_give_the_same_bits():
+    expected, blas = fit_and_decide(), threadpool_info()
+    shared = svm_xp.SVC(n_threads=2).fit(X, y)
+    with ThreadPoolExecutor(4) as pool:
+        results = [*pool.map(fit_and_decide, range(4)), *pool.map(shared.decision_function, [X] * 4)]
+    assert_array_equal(results, [expected] * 8)
+    assert threadpool_info() == blas
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
+def test_workers_give_the_same_bits(method):
+    expected = fit_and_decide()
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        assert_array_equal(pool.apply(fit_and_decide), expected)
+
+
+def test_it_works_where_no_cache_can_be_written_and_imports_numba_late():
+    code = """if True:
+        import sys, tempfile, svm_xp
+        assert "numba" not in sys.modules
+        def refuse(*args, **kwargs):
+            raise PermissionError
+        tempfile.TemporaryFile = refuse  # How Numba tries a folder. Even root cannot write now.
+        assert svm_xp.SVC().fit([[0], [1]], [0, 1]).predict([[1]]) == 1
+        from svm_xp.backends.numba_loops import pair_steps
+        assert pair_steps.stats.cache_path is None
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"SVM_XP_COMPILED": "1"})
+
+
+def test_a_fit_stays_within_its_budget_and_keeps_no_cache():
+    data, labels = blobs(12_000, n_features=8)
+    model = svm_xp.SVC(cache_size=40, gamma=0.5, n_threads=2).fit(data[:2000], labels[:2000])
+    assert peak_bytes(lambda: model.fit(data, labels)) < (40 + 2 * 16) * 2**20 + 12_000 * 512
+    oracle.assert_optimal(model, data, labels)
+
+    gc.disable()  # A reference cycle would keep the cache alive.
+    tracemalloc.start()
+    model.fit(data, labels)
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    gc.enable()
+    assert kept < 2 * data.nbytes
+
+
+def test_prediction_works_in_constant_memory():
+    model, many = svm_xp.SVC(n_threads=2).fit(X[:300], y[:300]), np.tile(X.astype("float32"), (250, 1))
+    model.predict(many[:9000])
+    assert peak_bytes(lambda: model.predict(many)) < 40 * 2**20 + 24 * len(many)
+
+
+def test_asking_for_a_missing_gpu_says_how_to_get_one(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(RuntimeError, match="pip install"):
+        svm_xp.SVC(device="cuda").fit(X, y)
+    model = svm_xp.SVC().fit(X, y)
+    assert_array_equal(model.predict(X), model.set_params(device="cuda").predict(X))
+
+
+def test_device_cuda_takes_and_returns_host_arrays():
+    require_gpu()
+    values = svm_xp.SVR(device="cuda", tol=1e-5).fit(X, y).predict(X)
+    assert type(values) is np.ndarray
+    assert_allclose(values, svm_xp.SVR(tol=1e-5).fit(X, y).predict(X), atol=1e-3)
+
+
+def test_cupy_sparse_input_on_the_current_stream():
+    cupy, sparse = require_gpu(), pytest.importorskip("cupyx.scipy.sparse")
+    with cupy.cuda.Stream(non_blocking=True):
+        data = sparse.csr_matrix(cupy.asarray(X * (X > 0)))
+        model = svm_xp.SVC().fit(data, y)
+        assert type(model.predict(data)) is cupy.ndarray
+        oracle.assert_optimal(model, data, y)

@@ -1,0 +1,116 @@
+"""SVCCV and SVRCV give the table of GridSearchCV."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+import sklearn
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import svm
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
+from sklearn.pipeline import make_pipeline
+
+import svm_xp
+from tests.data import blobs
+
+X, y = blobs(240, 3)
+CS, GAMMAS = [10, 0.1, 1], [0.1, 1]
+
+
+def assert_same_search(ours, theirs, atol=1e-4):
+    assert ours.cv_results_["params"] == theirs.cv_results_["params"]
+    assert ours.cv_results_.keys() == theirs.cv_results_.keys()
+    for key in [key for key in theirs.cv_results_ if key.endswith("test_score") and "rank" not in key]:
+        assert_allclose(ours.cv_results_[key], theirs.cv_results_[key], atol=atol)
+    assert ours.best_params_ == theirs.best_params_
+    assert ours.best_score_ == pytest.approx(theirs.best_score_, abs=atol)
+
+
+@pytest.mark.parametrize("cv", [4, ShuffleSplit(3, random_state=0), TimeSeriesSplit(3)])
+@pytest.mark.parametrize(
+    "scoring", [None, "roc_auc", lambda model, X, y: -np.abs(model.decision_function(X) - y).mean()]
+)
+def test_classification_matches_scikit_learn(cv, scoring):
+    ours = svm_xp.SVCCV(Cs=CS, gammas=GAMMAS, cv=cv, scoring=scoring, tol=1e-7).fit(X, y % 2)
+    theirs = GridSearchCV(svm.SVC(tol=1e-7), {"C": CS, "gamma": GAMMAS}, cv=cv, scoring=scoring).fit(X, y % 2)
+    assert_same_search(ours, theirs, 1e-3)
+    assert_array_equal(ours.predict(X), theirs.predict(X))
+    assert ours.score(X, y % 2) == pytest.approx(theirs.score(X, y % 2), abs=1e-3)
+
+
+@pytest.mark.parametrize("n_jobs", [None, 3])
+def test_regression_matches_scikit_learn(n_jobs):
+    ours = svm_xp.SVRCV(Cs=CS, gammas=GAMMAS, epsilons=[0.1, 0.4], tol=1e-7, n_jobs=n_jobs).fit(X, y)
+    grid = {"C": CS, "gamma": GAMMAS, "epsilon": [0.1, 0.4]}
+    assert_same_search(ours, GridSearchCV(svm.SVR(tol=1e-7), grid).fit(X, y))
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array, lambda X: pd.DataFrame(X, columns=list("abcd"))])
+@pytest.mark.parametrize("multiclass", ["ovo", "ovr"])
+def test_nothing_leaks_from_a_held_out_fold(request, large, form, multiclass):
+    """Weights, "balanced" and "scale" are each fold's own, also where equal rows span folds."""
+    if large:
+        request.getfixturevalue("as_if_large")
+    data, labels, groups = np.vstack([X, X[:60]]), np.r_[y, y[:60]], np.arange(300) % 7
+    data[groups == 0] *= 3
+    options = {"sample_weight": 1.0 + (labels == 0), "groups": groups}
+    params = {"class_weight": "balanced", "multiclass": multiclass, "tol": 1e-7}
+    ours = svm_xp.SVCCV(Cs=CS, gammas=["scale", 0.2], cv=GroupKFold(3), **params).fit(
+        form(data), labels, **options
+    )
+    theirs = GridSearchCV(svm_xp.SVC(**params), {"C": CS, "gamma": ["scale", 0.2]}, cv=GroupKFold(3))
+    assert_same_search(ours, theirs.fit(data, labels, **options))
+
+
+def test_a_fold_that_lacks_a_class():
+    order = np.argsort(y)
+    ours = svm_xp.SVCCV(Cs=CS, gammas=GAMMAS, cv=KFold(3)).fit(X[order], y[order])
+    assert ours.best_score_ == 0  # Each fold holds out the very class that it never saw.
+
+
+def test_probabilities_can_be_scored():
+    search = svm_xp.SVCCV(Cs=CS, gammas=GAMMAS, probability=True, scoring="neg_log_loss").fit(X, y)
+    theirs = GridSearchCV(
+        svm_xp.SVC(probability=True), {"C": CS, "gamma": GAMMAS}, scoring="neg_log_loss"
+    ).fit(X, y)
+    assert search.best_score_ == pytest.approx(theirs.best_score_, abs=0.03)
+    assert_array_equal(search.predict_proba(X).argmax(axis=1), search.predict(X))
+
+
+def test_a_precomputed_kernel():
+    linear, precomputed = (
+        svm_xp.SVCCV(Cs=CS, kernel=kernel, tol=1e-7) for kernel in ("linear", "precomputed")
+    )
+    assert_same_search(precomputed.fit(X @ X.T, y), linear.fit(X, y))
+
+
+def test_every_library(library):
+    params = {"Cs": [0.3, 1], "gammas": [0.2], "cv": 3, "tol": 1e-5, "scoring": "neg_mean_absolute_error"}
+    search = svm_xp.SVRCV(**params).fit(library.array(X[:30]), library.array(y[:30]))
+    expected = svm_xp.SVRCV(**params).fit(X[:30], y[:30])
+    assert_same_search(search, expected)
+    assert library.holds(search.predict(library.array(X)))
+    assert search.score(library.array(X), library.array(y)) == pytest.approx(expected.score(X, y), abs=1e-4)
+
+
+def test_the_default_grids_follow_the_scale_of_the_data():
+    targets = np.sin(2 * X[:, 0]) + X[:, 1]
+    plain, scaled = svm_xp.SVRCV().fit(X, targets), svm_xp.SVRCV(tol=0.1).fit(1e3 * X, 100 * targets)
+    assert plain.best_score_ > 0.9 and scaled.best_score_ == pytest.approx(plain.best_score_, abs=0.005)
+
+
+def test_groups_are_routed():
+    with sklearn.config_context(enable_metadata_routing=True):
+        search = svm_xp.SVCCV(Cs=1, gammas=1, cv=GroupKFold(3))
+        make_pipeline(search).fit(X, y, groups=np.arange(240) % 3)
+    assert search.n_splits_ == 3
+
+
+@pytest.mark.parametrize(
+    "params, message",
+    [({"Cs": []}, "Cs="), ({"gammas": [1, -1]}, "'gammas'.*-1"), ({"scoring": ["r2"]}, "one")],
+)
+def test_a_bad_grid_is_refused(params, message):
+    with pytest.raises(ValueError, match=message):
+        svm_xp.SVRCV(**params).fit(X, y)

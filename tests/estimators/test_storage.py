@@ -1,0 +1,200 @@
+"""Saving, pickling and exporting."""
+
+import json
+import os
+import pickle
+import pickletools
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from sklearn.model_selection import KFold, RepeatedKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import svm_xp
+from svm_xp.estimators.storable import FORMAT
+from tests import oracle
+from tests.data import ESTIMATORS, blobs, outputs
+
+X, y = blobs(60, 3)
+FRAME, NAMES = pd.DataFrame(X, columns=list("abcd")), np.array(["low", "mid", "top"], object)[y]
+CASES = {name: (getattr(svm_xp, name)(), X, y) for name in ESTIMATORS} | {
+    "frame": (svm_xp.SVC(probability=True, class_weight={"low": 2}, C=np.float32(2)), FRAME, NAMES),
+    "sparse": (
+        svm_xp.SVC(kernel="linear", multiclass="ovr", class_weight={np.int64(1): 2}),
+        sp.csr_array(X),
+        y,
+    ),
+    "precomputed": (svm_xp.SVR(kernel="precomputed", max_time=np.inf), X @ X.T, y),
+    "no vectors": (svm_xp.SVR(epsilon=9), X, y),
+    "dates": (
+        svm_xp.SVC(kernel="laplacian", random_state=np.random.RandomState(0)),
+        X,
+        y.astype("datetime64[D]"),
+    ),
+    "SVCCV": (
+        svm_xp.SVCCV(Cs=(1, 2), gammas=["scale", 1.0], cv=KFold(3, shuffle=True, random_state=1)),
+        FRAME,
+        NAMES,
+    ),
+    "SVRCV": (svm_xp.SVRCV(Cs=np.array([1.0]), gammas=1, cv=RepeatedKFold(n_splits=2, n_repeats=1)), X, y),
+}
+
+
+def through_file(model, folder):
+    model.save(folder / "model")
+    return svm_xp.load(folder / "model")
+
+
+def through_joblib(model, folder):
+    joblib.dump(model, folder / "model")
+    return joblib.load(folder / "model", mmap_mode="r")
+
+
+@pytest.mark.parametrize(
+    "store", [through_file, through_joblib, lambda model, _: pickle.loads(pickle.dumps(model))]
+)
+@pytest.mark.parametrize("case", CASES)
+def test_a_stored_model_is_the_same(tmp_path, case, store):
+    model, data, targets = CASES[case]
+    loaded = store(model.fit(data, targets), tmp_path)
+    assert type(loaded) is type(model) and vars(loaded).keys() == vars(model).keys()
+    assert repr(loaded) == repr(model) or case == "dates" or store is through_joblib
+    for name in "classes_", "feature_names_in_", "n_iter_", "kkt_gap_", "best_params_", "cv_results_":
+        assert_equal(getattr(loaded, name, None), getattr(model, name, None))
+    for method in "predict", "decision_function", "predict_proba":
+        if hasattr(model, method):
+            assert_array_equal(getattr(loaded, method)(data), getattr(model, method)(data), strict=True)
+
+
+@pytest.mark.parametrize("case", ["frame", "sparse", "SVCCV"])
+def test_a_pickle_names_nothing_private(case):
+    model, data, targets = CASES[case]
+    words = {str(argument) for _, argument, _ in pickletools.genops(pickle.dumps(model.fit(data, targets)))}
+    assert {word for word in words if "svm_xp" in word} == {"svm_xp"}
+
+
+def test_a_model_from_any_device_is_stored_on_the_host(library, tmp_path):
+    model = svm_xp.SVC().fit(library.array(X), library.array(y))
+    expected = oracle.to_numpy(model.decision_function(library.array(X)))
+    for loaded in through_file(model, tmp_path), pickle.loads(pickle.dumps(model)), model.to_sklearn():
+        assert type(loaded.support_vectors_) is type(loaded.classes_) is np.ndarray
+        assert_allclose(loaded.decision_function(X), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_every_format_still_opens(version):
+    model = svm_xp.load(Path(__file__).with_name("fixtures") / f"format-{version}.npz")
+    samples = pd.DataFrame({"width": [0.0, 2.0, 4.0], "height": [0.0, 2.0, 0.0]})
+    assert (model.C, model.class_weight) == (2.0, {"left": 1.5})
+    assert model.predict(samples).tolist() == ["left", "middle", "right"]
+    assert_allclose(model.decision_function(samples)[0], [2.23203, 0.835218, -0.189209], atol=1e-6)
+    assert_allclose(model.predict_proba(samples)[0], [0.866572, 0.070311, 0.063117], atol=1e-6)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    svm_xp.SVR().fit(X, y).save(tmp_path / "model.npz")
+    with pytest.raises(ValueError, match="kernel.*code.*pickle"):
+        svm_xp.SVC(kernel=lambda A, B: A @ B.T).fit(X, y).save(tmp_path / "model.npz")
+
+    def fill_the_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        svm_xp.SVC().fit(X, y).save(tmp_path / "model.npz")
+    assert os.listdir(tmp_path) == ["model.npz"] and type(svm_xp.load(tmp_path / "model.npz")) is svm_xp.SVR
+
+
+def edit_header(arrays, **changes):
+    arrays["svm_xp"] = np.frombuffer(
+        json.dumps(json.loads(arrays["svm_xp"].tobytes()) | changes).encode(), "uint8"
+    )
+
+
+@pytest.mark.parametrize(
+    "edit, message",
+    [
+        (lambda arrays: arrays.pop("svm_xp"), "not an svm_xp model"),
+        (lambda arrays: edit_header(arrays, format=FORMAT + 1), "newer.*Upgrade"),
+        (lambda arrays: edit_header(arrays, estimator="SVR"), "inconsistent"),
+        (lambda arrays: arrays.pop("fitted.intercept"), "inconsistent"),
+        (
+            lambda arrays: arrays.update({"fitted.dual_coef": np.zeros((2, 3))}),
+            "inconsistent: dual_coef has shape",
+        ),
+        (lambda arrays: arrays["fitted.intercept"].fill(np.nan), "inconsistent: intercept"),
+        (lambda arrays: arrays["fitted.support_vectors.indices"].fill(99), "inconsistent"),
+    ],
+)
+def test_a_wrong_file_says_what_is_wrong(tmp_path, edit, message):
+    svm_xp.SVC().fit(sp.csr_array(X), y).save(tmp_path / "model.npz")
+    with np.load(tmp_path / "model.npz") as file:
+        arrays = dict(file)
+    edit(arrays)
+    np.savez(tmp_path / "model.npz", **arrays)
+    with pytest.raises(ValueError, match=message):
+        svm_xp.load(tmp_path / "model.npz")
+
+
+def test_a_truncated_or_foreign_file_says_which(tmp_path):
+    path = tmp_path / "model.npz"
+    svm_xp.SVC().fit(X, y).save(path)
+    whole = path.read_bytes()
+    cases = [(whole[:length], "truncated") for length in (0, 2, 100, len(whole) // 2, len(whole) - 1)]
+    for content, message in [*cases, (pickle.dumps(X), "not an svm_xp model")]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            svm_xp.load(path)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize(
+    "kernel, form",
+    [
+        ("rbf", np.asarray),
+        ("linear", np.asarray),
+        ("poly", sp.csr_matrix),
+        ("precomputed", lambda X: X @ X.T),
+        (np.inner, np.asarray),
+    ],
+)
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_to_sklearn_predicts_the_same(name, kernel, form, n_classes):
+    data = form(X + 1 + 2 * (y % n_classes)[:, None])
+    model = getattr(svm_xp, name)(kernel=kernel).fit(data, y % n_classes, np.arange(60) % 3)
+    exported = pickle.loads(pickle.dumps(model.to_sklearn()))
+    assert type(exported).__module__.startswith("sklearn.")
+    assert_allclose(outputs(exported, data), outputs(model, data), atol=1e-8)
+    assert_array_equal(exported.n_support_, model.n_support_)
+    if name.endswith("SVC"):
+        assert_array_equal(exported.predict(data), model.predict(data))
+
+
+@pytest.mark.parametrize(
+    "name, value", [("kernel", "laplacian"), ("multiclass", "ovr"), ("probability", True)]
+)
+def test_to_sklearn_refuses_what_it_lacks(name, value):
+    with pytest.raises(ValueError, match=f"no counterpart.*{name}"):
+        svm_xp.SVC(**{name: value}).fit(X, y).to_sklearn()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_pipeline_exports_to_onnx(name):
+    skl2onnx, onnxruntime = (
+        pytest.importorskip(m, reason="run `nox -s docs`") for m in ("skl2onnx", "onnxruntime")
+    )
+    data = X.astype("float32")
+    pipeline = make_pipeline(StandardScaler(), getattr(svm_xp, name)()).fit(data, y)
+    exported = make_pipeline(pipeline[0], pipeline[1].to_sklearn())
+    session = onnxruntime.InferenceSession(skl2onnx.to_onnx(exported, data[:1]).SerializeToString())
+    clear = np.abs(pipeline.decision_function(data)) > 1e-3 if name == "OneClassSVM" else slice(None)
+    assert_allclose(
+        session.run(None, {"X": data})[0].ravel()[clear], pipeline.predict(data)[clear], atol=1e-4
+    )

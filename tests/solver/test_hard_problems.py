@@ -1,0 +1,212 @@
+"""Every fit ends: at a true optimum, with a warning, or with a refusal that names the scale."""
+
+import time
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from sklearn.datasets import load_breast_cancer
+from sklearn.exceptions import ConvergenceWarning
+
+import svm_xp
+from svm_xp.backends.cpu import CompiledCpuBackend
+from tests import oracle
+from tests.data import ESTIMATORS, blobs, outputs
+
+
+def fit_noting_warnings(model, *data):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ConvergenceWarning)
+        model.fit(*data)
+    assert bool(caught) == bool(model.fit_status_)
+    return model
+
+
+@pytest.mark.parametrize("C", [1, 1000])
+def test_unscaled_features_reach_the_optimum(library, C):
+    X, y = load_breast_cancer(return_X_y=True)
+    model = svm_xp.SVC(kernel="linear", C=C).fit(library.array(X), y)
+    oracle.assert_optimal(model, X, y)
+    objective = (
+        np.abs(oracle.to_numpy(model.dual_coef_)).sum() - np.sum(oracle.to_numpy(model.coef_) ** 2) / 2
+    )
+    assert C != 1 or objective == pytest.approx(48.876, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["SVC", "SVR", "NuSVR"])
+@pytest.mark.parametrize(
+    "kernel", [{"kernel": "linear"}, {"kernel": "poly", "degree": 2, "coef0": 1}, {"gamma": 1e-3}]
+)
+def test_a_large_C_on_a_low_rank_kernel(name, kernel):
+    X, y = blobs(1800, n_features=3)
+    oracle.assert_optimal(getattr(svm_xp, name)(C=1e4, **kernel).fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_tight_tol_is_true(name):
+    X, y = blobs(2500)
+    oracle.assert_optimal(
+        getattr(svm_xp, name)(tol=1e-8, gamma=1.0).fit(X.astype("float32"), y), X.astype("float32"), y
+    )
+
+
+def test_tol_stays_true_on_hardware_that_rounds_worse(monkeypatch):
+    exact = CompiledCpuBackend.matmul_into
+
+    def with_ten_bits(self, left, right, out):
+        rounded = [
+            a.astype("float16").astype("float32") if a.dtype == "float32" else a for a in (left, right)
+        ]
+        exact(self, *rounded, out)
+
+    monkeypatch.setattr(CompiledCpuBackend, "matmul_into", with_ten_bits)
+    X, y = blobs(3000)
+    model = svm_xp.SVC(gamma=0.5).fit(X, y)
+    oracle.assert_optimal(model, X, y)
+    assert np.array_equal(model.predict(X), model.decision_function(X) > 0)
+
+
+def test_a_device_without_float64_does_its_best_and_admits_it():
+    xp = pytest.importorskip("array_api_strict")
+    X, y = blobs(40)
+    data = xp.asarray(X.astype("float32"), device=xp.Device("no_float64"))
+    model = svm_xp.SVC().fit(data, y)
+    assert_allclose(
+        oracle.to_numpy(model.decision_function(data)), svm_xp.SVC().fit(X, y).decision_function(X), atol=0.01
+    )
+    with pytest.warns(ConvergenceWarning, match="rounding"):
+        svm_xp.SVC(tol=1e-9).fit(data, y)
+
+
+@pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR"])
+@pytest.mark.parametrize("kernel", ["linear", "laplacian", "rbf"])
+def test_data_far_from_the_origin_loses_nothing(name, kernel):
+    X, y = blobs(100, spread=3)
+    X = np.round(X * 256) / 256
+    near, far = (getattr(svm_xp, name)(kernel=kernel, tol=1e-6).fit(X + shift, y) for shift in (0, 2.0**30))
+    assert_allclose(outputs(far, X + 2.0**30), outputs(near, X), atol=1e-4)
+
+
+def test_clusters_far_from_each_other_lose_nothing():
+    X, y = blobs(300)
+    X[::2] += 1e8
+    oracle.assert_optimal(svm_xp.SVC(gamma=0.5, C=10).fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("name", ["NuSVC", "OneClassSVM"])
+def test_a_tiny_nu_is_really_solved(name):
+    X, y = blobs(400, spread=8)
+    model, tight = (getattr(svm_xp, name)(nu=1e-6, tol=tol).fit(X, y) for tol in (1e-3, 1e-10))
+    expected = tight.decision_function(X)
+    assert_allclose(model.decision_function(X), expected, atol=0.05 * np.abs(expected).max())
+
+
+def test_nu_svc_says_when_there_is_no_margin():
+    X, y = blobs(20)
+    with pytest.warns(ConvergenceWarning, match="no margin"):
+        model = svm_xp.NuSVC().fit(np.vstack([X, X]), np.r_[y, 1 - y])
+    assert_allclose(model.decision_function(X), 0, atol=1e-3)
+
+
+def test_an_infinite_C_is_a_hard_margin_or_a_warning():
+    X, y = blobs(60, spread=12)
+    assert np.min(svm_xp.SVC(C=np.inf).fit(X, y).decision_function(X) * (2 * y - 1)) == pytest.approx(
+        1, abs=2e-3
+    )
+    with pytest.warns(ConvergenceWarning, match="gap of"):
+        model = svm_xp.SVC(C=np.inf).fit(np.vstack([X, X]), np.r_[y, 1 - y])
+    assert np.isfinite(model.decision_function(X)).all()
+
+
+def test_an_unreachable_tol_ends_with_a_good_model():
+    X, y = blobs(2000)
+    with pytest.warns(ConvergenceWarning, match="rounding.*raise tol"):
+        model = svm_xp.SVC(tol=1e-18).fit(X, y)
+    assert oracle.gaps(model, X, y)[0] < 1e-9
+
+
+@pytest.mark.parametrize(
+    "scale, params",
+    [(1e200, {"kernel": "linear"}), (1e3, {"kernel": "poly", "degree": 90, "gamma": 1}), (1e200, {})],
+)
+def test_overflow_is_refused(scale, params):
+    X, y = blobs(30)
+    with pytest.raises(ValueError, match="overflow"):
+        svm_xp.SVC(**params).fit(scale * X, y)
+
+
+@pytest.mark.parametrize("n_rows", [300, 3000])
+@pytest.mark.parametrize("max_iter", [0, 7, 200])
+def test_max_iter_counts_steps_and_the_gap_is_real(n_rows, max_iter):
+    X, y = blobs(n_rows, 3)
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        model = svm_xp.SVC(C=50, max_iter=max_iter, warm_start=True).fit(X, y)
+    assert model.n_iter_.tolist() == [max_iter] * 3
+    if max_iter:
+        assert_allclose(model.kkt_gap_, oracle.gaps(model, X, y)[0], rtol=1e-3)
+    oracle.assert_optimal(model.set_params(max_iter=-1).fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_max_time_ends_all_problems_with_a_feasible_model(monkeypatch, name):
+    ticks = iter(range(10**9))
+    X, y = blobs(3000, 4)
+    model = getattr(svm_xp, name)(max_time=3, warm_start=True, tol=1e-5, gamma=1.0)
+    with monkeypatch.context() as patch, pytest.warns(ConvergenceWarning, match="max_time"):
+        patch.setattr(time, "monotonic", lambda: next(ticks))
+        model.fit(X, y)
+    assert oracle.gaps(model, X, y)[0].max() > 2 * model.tol
+    oracle.assert_optimal(model.set_params(max_time=None).fit(X, y), X, y)
+
+
+def powers_of_ten(low, high):
+    return st.one_of(st.just(0), st.integers(-3, 3), st.integers(low, high)).map(lambda power: 10.0**power)
+
+
+@st.composite
+def extreme_problems(draw):
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    n_rows, n_features = draw(st.sampled_from([4, 9, 40, 150])), draw(st.integers(1, 5))
+    X = rng.normal(size=(n_rows, n_features))
+    X = np.round(X) if draw(st.booleans()) else X
+    y = np.arange(n_rows) % draw(st.integers(2, 3))
+    X = (X + draw(st.sampled_from([0, 3])) * y[:, None]) * draw(powers_of_ten(-160, 160))
+    X = X * draw(powers_of_ten(0, 6)) ** rng.random(n_features) + draw(st.sampled_from([0, 0, 1e3, 1e9]))
+    weights = draw(powers_of_ten(-30, 30)) * draw(powers_of_ten(0, 12)) ** rng.random(n_rows)
+    params = {
+        "kernel": draw(st.sampled_from(["rbf", "linear", "poly", "sigmoid", "laplacian"])),
+        "gamma": draw(st.one_of(st.just("scale"), powers_of_ten(-30, 30))),
+        "degree": draw(st.integers(0, 9)),
+        "coef0": draw(st.sampled_from([0, 1, -2])),
+        "tol": draw(st.sampled_from([1e-3, 1e-3, 1e-8])),
+        "C": draw(powers_of_ten(-30, 30)),
+        "nu": draw(st.sampled_from([1e-9, 0.01, 0.3, 0.5, 1.0])),
+    }
+    model = getattr(svm_xp, draw(st.sampled_from(ESTIMATORS)))()
+    model.set_params(**{key: value for key, value in params.items() if key in model.get_params()})
+    return model, X, y if hasattr(model, "multiclass") else y * draw(powers_of_ten(-12, 12)), weights
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("large", [False, True])
+@settings(max_examples=settings().max_examples * 5)
+@given(problem=extreme_problems())
+def test_extreme_inputs_end_without_a_false_claim(request, large, problem):
+    if large:
+        request.getfixturevalue("as_if_large")
+    model, X, y, weights = problem
+    try:
+        fit_noting_warnings(model, X, y, weights)
+        values = outputs(model, X)
+    except ValueError as error:
+        assert "overflow" in str(error) or "nu is infeasible" in str(error)
+        return
+    assert np.isfinite(values).all() and np.isfinite(model.dual_coef_).all()
+    if model.fit_status_ == 0:
+        with np.errstate(all="ignore"):
+            # The oracle is naive, so it gets the help that the mathematics allows.
+            centred = model.kernel == "linear" and not isinstance(model, svm_xp.OneClassSVM)
+            oracle.assert_optimal(model, X - centred * np.sort(X, axis=0)[len(X) // 2], y, weights)
