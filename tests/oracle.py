@@ -74,7 +74,7 @@ def binary_problems(model, y):
 
 
 def gap_of(model, problem, sums, targets, weights, slack=1e-9):
-    """The KKT gap in LIBSVM's scaling, where `sums` is `K @ coef`. It asserts feasibility."""
+    """Assert feasibility, and return LIBSVM's KKT gap on rows where `sums = K @ coef` is not NaN."""
     name, signs, coef = type(model).__name__, problem.signs, problem.coef
     bounds = weights * getattr(model, "C", 1) if name in ("SVC", "SVR", "NuSVR") else weights
     if name == "NuSVC":  # Undo the division by the margin.
@@ -93,10 +93,11 @@ def gap_of(model, problem, sums, targets, weights, slack=1e-9):
     grows, shrinks = alpha < bounds * (1 - slack), alpha > 0
     rises, falls = np.where(signs > 0, grows, shrinks), np.where(signs > 0, shrinks, grows)
     groups = [signs > 0, signs < 0] if name in ("NuSVC", "NuSVR") else [True]
-    return max(
-        0,
-        *(gradient[rises & g].max(initial=-np.inf) - gradient[falls & g].min(initial=np.inf) for g in groups),
-    )
+    rises, falls = rises & ~np.isnan(sums), falls & ~np.isnan(sums)
+    edges = [
+        (gradient[rises & g].max(initial=-np.inf), gradient[falls & g].min(initial=np.inf)) for g in groups
+    ]
+    return max(0, *(top - bottom for top, bottom in edges))
 
 
 def gaps(model, X, y, weights=None):

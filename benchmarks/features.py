@@ -1,0 +1,125 @@
+"""Figures beyond a plain fit: `python -m benchmarks.features [searches probability memory startup]`."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import numpy as np
+import psutil
+from sklearn import svm
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, KFold
+
+import svm_xp
+from benchmarks.measure import PeakMemory, best_seconds, fit_and_predict, in_own_process, prepare
+from benchmarks.workloads import SEARCHES, WORKLOADS
+
+GRID = {"C": [0.25, 1, 4, 16, 64], "gamma": [0.02, 0.06, 0.2, 0.6]}
+
+
+def time_search(library, name, n_jobs):
+    """`n_jobs=0` stands for our own search estimator, and any other for GridSearchCV."""
+    model, X, y, _ = prepare(library, name)
+    search = GridSearchCV(model, GRID, cv=KFold(5), n_jobs=n_jobs)
+    if not n_jobs:
+        search = getattr(svm_xp, f"{type(model).__name__}CV")(Cs=GRID["C"], gammas=GRID["gamma"], cv=KFold(5))
+    search.fit(X[:200], y[:200])
+    return best_seconds(lambda: search.fit(X, y)), search.cv_results_["mean_test_score"].tolist()
+
+
+def searches():
+    for name in SEARCHES:
+        ours, scores = in_own_process(time_search, "svm_xp", name, 0)
+        print(f"{name}: {ours:.2f} s, best score {max(scores):.4f}")
+        for library, choices in {"svm_xp": (1, 2), "sklearnex": (1, 2), "sklearn": (2,)}.items():
+            seconds, theirs = min(in_own_process(time_search, library, name, n_jobs) for n_jobs in choices)
+            difference = np.abs(np.subtract(scores, theirs)).max()
+            print(
+                f"  GridSearchCV over {library}: {seconds:.2f} s ({seconds / ours:.1f}x), cells within {difference:.4f}"
+            )
+
+
+def probability():
+    for name in "ijcnn1", "fashion-10":
+        model, X, y, _ = prepare("svm_xp", name)
+        plain, calibrated = (
+            best_seconds(lambda m=model, X=X, y=y, on=on: m.set_params(probability=on).fit(X, y), at_least=3)
+            for on in (False, True)
+        )
+        print(
+            f"{name}: {plain:.2f} s plain, {calibrated:.2f} s with probability=True ({calibrated / plain:.2f}x)"
+        )
+    for name in "magic", "letter-26":
+        (X, y), params, cut = WORKLOADS[name].load(), WORKLOADS[name].params, 12_000
+        models = {
+            "ovo": svm_xp.SVC(probability=True, **params),
+            "ovr": svm_xp.SVC(probability=True, multiclass="ovr", **params),
+            "CalibratedClassifierCV": CalibratedClassifierCV(svm.SVC(**params), ensemble=False, n_jobs=-1),
+        }
+        if "probability" in svm.SVC().get_params():
+            models["sklearn"] = svm.SVC(probability=True, random_state=0, **params)
+        losses = {
+            key: log_loss(y[cut:], m.fit(X[:cut], y[:cut]).predict_proba(X[cut:]))
+            for key, m in models.items()
+        }
+        print(f"{name}, held-out log loss:", ", ".join(f"{key} {loss:.4f}" for key, loss in losses.items()))
+
+
+def memory():
+    small = in_own_process(fit_and_predict, "svm_xp", "covtype-50k", {"cache_size": 200})
+    print(
+        "covtype-50k at cache_size=200: {fit:.2f} s, {megabytes:.0f} MB, score {score:.4f}, gap {gap:.4f}".format(
+            **small
+        )
+    )
+    model, X, y, _ = prepare("svm_xp", "magic")
+    sizes = []
+    for _ in range(200):
+        model.fit(X[:4000], y[:4000])
+        sizes.append(psutil.Process().memory_info().rss / 2**20)
+    print(
+        f"200 fits: at most {max(sizes[:20]):.0f} MB in the first 20, and {max(sizes[-20:]):.0f} MB in the last"
+    )
+    for n_rows in 100_000, 1_000_000:
+        many = np.resize(X, (n_rows, X.shape[1]))
+        with PeakMemory() as peak:
+            seconds = best_seconds(lambda many=many: model.predict(many), 0)
+        print(f"predicting {n_rows} rows: {seconds:.2f} s, {peak.megabytes:.0f} MB")
+
+
+def startup():
+    def seconds(module, **environment):
+        code = f"from {module} import SVC; from sklearn.datasets import load_iris as d; SVC().fit(*d(return_X_y=True))"
+        command = [sys.executable, "-c", code]
+        return best_seconds(
+            lambda: subprocess.run(command, env=os.environ | environment, check=True), 0 if environment else 9
+        )
+
+    with tempfile.TemporaryDirectory() as empty:
+        first = seconds("svm_xp", NUMBA_CACHE_DIR=empty)
+    print(
+        f"import and fit iris: {seconds('svm_xp'):.2f} s, the first time {first:.2f} s, sklearn {seconds('sklearn.svm'):.2f} s"
+    )
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, X, y, _ = prepare("svm_xp", "covtype-200k")
+    model.fit(X[:3000], y[:3000])
+    waits = []
+    for delay in 0.1, 0.5, 1, 2, 4:
+        threading.Timer(delay, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+        started = time.perf_counter()
+        try:
+            model.fit(X, y)
+        except KeyboardInterrupt:
+            waits.append(time.perf_counter() - started - delay)
+    print(f"Ctrl-C during covtype-200k: at most {max(waits):.3f} s in {len(waits)} tries")
+
+
+if __name__ == "__main__":
+    for section in sys.argv[1:] or ["searches", "probability", "memory", "startup"]:
+        {function.__name__: function for function in (searches, probability, memory, startup)}[section]()
