@@ -49,8 +49,9 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         labels : array of shape (n_samples,)
             In the library of X, unless the labels are not numbers.
         """
+        breaks_ties = self._breaks_ties()
         with self._predicting(X) as (predictor, checked):
-            if self._breaks_ties():
+            if breaks_ties:
                 winners = predictor.evaluate(checked, lambda values: self._winners(predictor, values))
             else:
                 winners = predictor.winners(checked)
@@ -141,7 +142,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
     def _breaks_ties(self) -> bool:
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")
-        return self.break_ties and self._model.scheme.is_pairwise
+        return self.break_ties and self.__sklearn_is_fitted__() and self._model.scheme.is_pairwise
 
     def _winners(self, predictor: Predictor, values: Array) -> Array:
         if self._breaks_ties():

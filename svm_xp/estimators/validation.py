@@ -152,7 +152,7 @@ def checked_weights(sample_weight: Any, n_samples: int) -> HostArray:
         )
     if not weights.any():
         raise ValueError(
-            "Every sample_weight is zero. Sample weights must contain at least one non-zero number."
+            "Invalid input - all samples have zero or negative weights. sample_weight must contain at least one non-zero number."
         )
     if not math.isfinite(weights.sum() * n_samples):
         raise ValueError(f"sample_weight reaches {weights.max()}, and its sum overflows. Scale it down.")

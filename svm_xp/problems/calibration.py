@@ -18,8 +18,8 @@ from svm_xp.problems.waves import Wave
 from svm_xp.solver import Status
 
 N_FOLDS = 5
-# Two parameters fitted to thousands of values do not need each value to three digits.
-FOLD_TOL = 0.03
+# Two parameters fitted to thousands of values do not need each value to two digits.
+FOLD_TOL = 0.1
 
 
 class Calibrator:

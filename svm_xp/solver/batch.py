@@ -1,5 +1,6 @@
 """The device's half of a round: select working sets, build their blocks, take pair steps."""
 
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ GOAL_MARGIN = 0.8
 # Bounds the time between two looks at the clock and at Ctrl-C.
 MAX_STEPS_PER_VARIABLE = 25
 # Handing less work than this many entries to a thread costs more than it saves.
-MIN_ENTRIES_TO_SHARE = 400_000
+MIN_ENTRIES_TO_SHARE, SCAN_COST = 400_000, 8
 
 
 class Round(NamedTuple):
@@ -34,15 +35,28 @@ class Round(NamedTuple):
     steps: Array
 
 
+class Selection(NamedTuple):
+    """Working sets, with their variables' values, and what choosing them showed of each problem."""
+
+    positions: Array
+    unclaimed: Array
+    beta: Array
+    gradient: Array
+    lower: Array
+    upper: Array
+    gap: Array
+    violators: Array
+
+
 class Batch:
     """The problems that are still descending, on the device."""
 
     def __init__(self, state: State, problems: HostArray, gram: Gram) -> None:
         self.state, self.problems, self.gram, self.backend = state, problems, gram, gram.backend
-        self.n_groups, self.size = state.duals.n_groups, gram.working_set_size
-        self.is_whole = self.size == gram.n_variables
+        self.n_groups = state.duals.n_groups
+        self.is_whole = gram.working_set_size == gram.n_variables
         if not self.is_whole:
-            self.selector = Selector(gram.n_variables, self.size, self.backend)
+            self.selector = Selector(gram.n_variables, self.backend)
         self.last: Claims | None = None
         self.upload()
 
@@ -70,97 +84,87 @@ class Batch:
     def gap(self) -> HostArray:
         xp = self.backend.xp
 
-        def gap_of(part: slice) -> Array:
-            return kkt_gap(steepest(self._part(part).ends(self.n_groups, xp), xp), xp)
+        def gap_of(part: slice) -> tuple[Array]:
+            return (kkt_gap(steepest(self._part(part).ends(self.n_groups, xp), xp), xp),)
 
-        return to_host(xp.concat(self.backend.map(gap_of, self._parts(0))))
+        return to_host(self._in_parts(gap_of, self._scans())[0])
 
     def update_gradient(self, positions: HostArray, changes: HostArray) -> None:
         gradient = self.iterate.gradient
         gradient -= self.gram.product(self.state.layouts[self.problems], positions, changes)
 
-    def optimise(self, goal: HostArray, steps_left: HostArray, *, by_neighbourhood: bool) -> Round:
-        """Improve a working set of each problem, and wait for the device once."""
-        backend, xp, size = self.backend, self.backend.xp, self.size
-        target = backend.array(GOAL_MARGIN * goal)
-        max_steps = backend.array(
-            np.minimum(steps_left, MAX_STEPS_PER_VARIABLE * max(size, 1000 // len(goal)))
-        )
+    def optimise(self, goal: HostArray, steps_left: HostArray, size: int, *, by_neighbourhood: bool) -> Round:
+        """Improve a working set of `size` variables in each problem, and wait for the device once."""
+        backend, xp = self.backend, self.backend.xp
+        chosen = Selection(*self._in_parts(lambda part: self._select(part, size, by_neighbourhood), self._scans()))
+        # A whole problem goes as far as its block's own gradient can be trusted.
+        reduction = 1000 * self.gram.eps if self.is_whole else BLOCK_REDUCTION
+        target = xp.maximum(backend.array(GOAL_MARGIN * goal), reduction * xp.minimum(chosen.gap, self.state.wild_gap))
+        max_steps = backend.array(np.minimum(steps_left, MAX_STEPS_PER_VARIABLE * max(size, 1000 // len(goal))))
 
-        def optimise_part(part: slice) -> tuple[Array, ...]:
-            return self._optimise_part(part, target[part], max_steps[part], by_neighbourhood)
+        def step(part: slice) -> tuple[Array, Array]:
+            block = self.gram.block(self.state.layouts[self.problems[part]], chosen.positions[part, :])
+            gradient = xp.astype(chosen.gradient[part, :], block.dtype, copy=False)
+            box = (array[part, :] for array in (chosen.beta, chosen.lower, chosen.upper))
+            return backend.pair_steps(Blocks(block, gradient, *box, target[part], max_steps[part], self.n_groups))
 
-        parts = backend.map(optimise_part, self._parts(size))
-        positions, beta, strength, *counts = (
-            parts[0] if len(parts) == 1 else map(xp.concat, zip(*parts, strict=True))
-        )
-        if self.is_whole:
-            self.iterate = self.iterate._replace(beta=beta)
-        else:
-            everywhere = backend.put(self.iterate.beta, backend.each_row(beta), positions, beta)
-            self.iterate, self.last = self.iterate._replace(beta=everywhere), Claims(positions, strength)
-            self.selector.redraw()
-
-        columns = [
-            xp.astype(array, beta.dtype, copy=False)
-            for array in (positions, beta, *(c[:, None] for c in counts))
-        ]
-        read = to_host(xp.concat(columns, axis=1)).astype(np.float64, copy=False)
+        beta, steps = self._in_parts(step, self._parts(size**2))
+        self._accept(chosen, beta)
+        columns = chosen.positions, beta, chosen.gap[:, None], chosen.violators[:, None], steps[:, None]
+        read = to_host(xp.concat([xp.astype(column, beta.dtype, copy=False) for column in columns], axis=1))
+        read = read.astype(np.float64, copy=False)
         gap, violators, steps = read[:, -3:].T
-        return Round(
-            read[:, :size].astype(np.int64), read[:, size:-3], gap, violators, steps.astype(np.int64)
-        )
+        return Round(read[:, :size].astype(np.int64), read[:, size:-3], gap, violators, steps.astype(np.int64))
 
-    def _optimise_part(
-        self, part: slice, target: Array, max_steps: Array, by_neighbourhood: bool
-    ) -> tuple[Array, ...]:
-        """Some problems from start to end, while their blocks are in one core's cache."""
-        backend, xp, gram = self.backend, self.backend.xp, self.gram
-        iterate = self._part(part)
+    def _select(self, part: slice, size: int, by_neighbourhood: bool) -> Selection:
+        backend, xp, iterate = self.backend, self.backend.xp, self._part(part)
         ends = iterate.ends(self.n_groups, xp)
         slopes = steepest(ends, xp)
-        gap, each = kkt_gap(slopes, xp), backend.each_row(iterate.beta)
+        gap = kkt_gap(slopes, xp)
         if self.is_whole:
-            positions = xp.broadcast_to(xp.arange(self.size, device=backend.device), iterate.beta.shape)
-            reduction = 1000 * gram.eps  # As far as the block's own gradient can be trusted.
+            positions = xp.broadcast_to(xp.arange(size, device=backend.device), iterate.beta.shape)
+            unclaimed, violators = positions, xp.zeros_like(gap)
         else:
-            positions, unclaimed, violators = self._select(part, ends, slopes, by_neighbourhood)
-            iterate, reduction = Iterate(*(array[each, positions] for array in iterate)), BLOCK_REDUCTION
+            last = self.last and Claims(*(array[part, :] for array in self.last))
+            ends = violations(ends, slopes, last, backend)
+            violation = reduce(xp.maximum, ends)
+            violators = xp.count_nonzero(violation > 0, axis=1)
+            if by_neighbourhood:
+                closeness = self.gram.whole_rows(xp.argmax(violation, axis=1))
+                claims: Claims | None = self.selector.neighbours(violation, closeness, size, len(ends))
+            else:
+                claims = last and self.selector.staying(last, size, len(ends))
+            positions, unclaimed = self.selector.select(ends, claims, size)
+            iterate = Iterate(*(array[backend.each_row(gap), positions] for array in iterate))
         beta, gradient, lower, upper = iterate
-
         # Only differences within a group matter. Measured from its top, they keep their digits.
         tops = [xp.where(xp.isfinite(top), top, 0.0)[:, None] for top in slopes[::2]]
         gradient = gradient - (tops[0] if len(tops) == 1 else xp.where(in_group(upper, 0, 2), *tops))
-        block = gram.block(self.state.layouts[self.problems[part]], positions)
-        gradient, target = xp.astype(gradient, block.dtype, copy=False), xp.maximum(target, reduction * gap)
-        beta, steps = backend.pair_steps(
-            Blocks(block, gradient, beta, lower, upper, target, max_steps, self.n_groups)
-        )
+        return Selection(positions, unclaimed, beta, gradient, lower, upper, gap, violators)
 
-        if self.is_whole:
-            return positions, beta, beta, gap, xp.zeros_like(steps), steps
-        free = can_rise(beta, upper) & can_fall(beta, lower)
-        strength = xp.astype(free, xp.int32) + xp.astype(free & unclaimed, xp.int32)
-        return positions, beta, strength, gap, violators, steps
-
-    def _select(
-        self, part: slice, ends: list[Array], slopes: list[Array], by_neighbourhood: bool
-    ) -> tuple[Array, Array, Array]:
-        xp, last = self.backend.xp, self.last and Claims(*(array[part, :] for array in self.last))
-        ends = violations(ends, slopes, last, self.backend)
-        violation = reduce(xp.maximum, ends)
-        if by_neighbourhood:
-            closeness = self.gram.whole_rows(xp.argmax(violation, axis=1))
-            claims: Claims | None = self.selector.neighbours(violation, closeness, len(ends))
-        else:
-            claims = last and self.selector.staying(last, len(ends))
-        return *self.selector.select(ends, claims), xp.count_nonzero(violation > 0, axis=1)
+    def _accept(self, chosen: Selection, beta: Array) -> None:
+        backend, xp = self.backend, self.backend.xp
+        if not self.is_whole:
+            free = can_rise(beta, chosen.upper) & can_fall(beta, chosen.lower)
+            strength = xp.astype(free, xp.int32) + xp.astype(free & chosen.unclaimed, xp.int32)
+            self.last = Claims(chosen.positions, strength)
+            self.selector.redraw()
+            beta = backend.put(self.iterate.beta, backend.each_row(beta), chosen.positions, beta)
+        self.iterate = self.iterate._replace(beta=beta)
 
     def _part(self, part: slice) -> Iterate:
         return Iterate(*(array[part, :] for array in self.iterate))
 
-    def _parts(self, block_size: int) -> list[slice]:
+    def _in_parts(self, function: Callable[[slice], tuple[Array, ...]], parts: list[slice]) -> Sequence[Array]:
+        results = self.backend.map(function, parts)
+        return results[0] if len(parts) == 1 else [self.backend.xp.concat(a) for a in zip(*results, strict=True)]
+
+    def _scans(self) -> list[slice]:
+        """Parts for passes over all variables, which take about as long as a few kernel entries each."""
+        return self._parts(SCAN_COST * self.gram.n_variables)
+
+    def _parts(self, entries_each: int) -> list[slice]:
         """Groups of problems that make a tile's worth of work."""
-        entries, count = block_size**2 + 8 * self.gram.n_variables, len(self.problems)
-        threads = self.backend.n_threads if entries * count > MIN_ENTRIES_TO_SHARE else 1
-        return spans(count, self.backend.tile_entries // entries, threads)
+        count = len(self.problems)
+        threads = self.backend.n_threads if entries_each * count > MIN_ENTRIES_TO_SHARE else 1
+        return spans(count, self.backend.tile_entries // entries_each, threads)

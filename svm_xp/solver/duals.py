@@ -25,12 +25,12 @@ class Duals(NamedTuple):
         return Duals(*(array[problems] for array in self))
 
     def nearest_feasible(self, beta: HostArray) -> HostArray:
-        """Clip `beta`, then restore each sum by moving few variables, the free ones first."""
+        """Clip `beta`, then restore each sum with the free variables, or else with few others."""
         beta = np.minimum(np.maximum(beta, self.lower), self.upper)
         for group in range(self.n_groups):
             member = in_group(self.upper, group, self.n_groups)
             free = (self.lower < beta) & (beta < self.upper)
-            for movable in member & free, member & (beta != 0), member:
+            for stage, movable in enumerate([member & free, member & (beta != 0), member]):
                 missing = self.sums[:, [group]] - np.sum(beta * member, axis=1, keepdims=True)
                 rounding = 1e-15 * (np.abs(beta).sum(axis=1, keepdims=True) + np.abs(missing))
                 missing *= np.abs(missing) > rounding
@@ -39,6 +39,8 @@ class Duals(NamedTuple):
                 bound = np.where(missing > 0, self.upper, self.lower)
                 room = np.minimum(np.abs(bound - beta), np.abs(missing)) * movable
                 moved = np.clip(np.abs(missing) - (np.cumsum(room, axis=1) - room), 0, room)
+                if stage == 0:  # Shared among the free variables, the change bends the function least.
+                    moved = room * np.minimum(np.abs(missing) / (room.sum(axis=1, keepdims=True) + 1e-300), 1)
                 moved *= (moved > rounding) | (moved == room)
                 arrives = (moved > 0) & (moved >= np.abs(bound - beta) - rounding)
                 beta = np.where(arrives, bound, beta + np.sign(missing) * moved)

@@ -15,12 +15,15 @@ from svm_xp.solver.state import State
 
 # Within this factor of its goal, a problem may be done after any round.
 NEAR_GOAL = 5
+MIN_SHARED_SIZE = 896
+ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128
 
 
 def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> None:
     """Take rounds until each problem reaches its goal, stands still, or uses up its allowance."""
     batch = Batch(state, problems, gram)
     state.idle[problems] = False
+    done: Round | None = None
     may_be_done = bool(state.beta.any())
     while True:
         if may_be_done:  # Otherwise the gap is left to come with the round's one read.
@@ -32,9 +35,8 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
         if not (problems := batch.problems).size:
             return
 
-        done = batch.optimise(
-            goal[problems], steps_left[problems], by_neighbourhood=_is_crowded(state, problems, gram)
-        )
+        size, crowded = _plan_working_set(state, problems, done, gram)
+        done = batch.optimise(goal[problems], steps_left[problems], size, by_neighbourhood=crowded)
         batch.update_gradient(done.positions, _record(state, problems, done, gram))
 
         may_be_done = batch.is_whole or bool((done.gap_before < NEAR_GOAL * goal[problems]).any())
@@ -43,15 +45,24 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
             may_be_done |= _descend_shrunken(batch, limits)
 
 
-def _is_crowded(state: State, problems: HostArray, gram: Gram) -> bool:
-    """Whether the free variables outnumber a working set, under a kernel with neighbourhoods."""
-    if not gram.has_neighbourhoods or gram.working_set_size == gram.n_variables:
-        return False
+def _plan_working_set(state: State, problems: HostArray, last: Round | None, gram: Gram) -> tuple[int, bool]:
+    """Its size, and whether to pick it by neighbourhood because the free variables outnumber it.
+
+    Each step scans the whole set, so once few variables violate, it is cut to little more than those.
+    """
+    size = gram.working_set_size
+    if size == gram.n_variables:
+        return size, False
+    # Problems on the same rows share the cost of a gradient update, but not that of their blocks.
+    if len(state.layouts) >= 3 * len(gram.layouts.rows):
+        size = min(size, max(size // 16 * 8, MIN_SHARED_SIZE))
+    if last is None:
+        return size, False
+    size = min(size, int(ROOM_PER_VIOLATOR * last.violators_before.max() + SPARE_ROOM) // 8 * 8)
+    if not gram.has_neighbourhoods:
+        return size, False
     beta, _, lower, upper = state.iterate(problems)
-    return bool(
-        np.count_nonzero(can_rise(beta, upper) & can_fall(beta, lower))
-        > len(problems) * gram.working_set_size
-    )
+    return size, bool(np.count_nonzero(can_rise(beta, upper) & can_fall(beta, lower)) > len(problems) * size)
 
 
 def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostArray:
@@ -61,7 +72,7 @@ def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostA
     state.beta[places], state.gap[problems] = done.beta, done.gap_before
     state.least_gap[problems] = np.minimum(state.least_gap[problems], done.gap_before)
     state.steps[problems] += done.steps
-    state.effort[problems] += done.steps + gram.working_set_size
+    state.effort[problems] += done.steps + done.positions.shape[1]
     state.idle[problems] = ~changes.any(axis=1)
     precision.record_changes(state, problems, done.positions, changes, gram)
     if gram.working_set_size < gram.n_variables:

@@ -13,7 +13,7 @@ from svm_xp.solver.duals import Duals
 from svm_xp.solver.optimality import kkt_gap, levels, steepest
 from svm_xp.solver.state import State
 
-# A problem that converges within this effort for each variable never repays an inner dual.
+# A lone problem that converges within this effort for each variable never repays an inner dual.
 DUE_AFTER_EFFORT = 3
 # The inner dual has this many variables for each violator, so that few are missed ...
 SIZE_PER_VIOLATOR, MIN_SIZE = 2, 500
@@ -26,7 +26,8 @@ REDUCTION = 0.003
 def is_due(effort: HostArray, n_violators: HostArray, gram: Gram) -> bool:
     if gram.working_set_size == gram.n_variables or len(gram.layouts.rows) > 1:
         return False
-    return effort.max() > DUE_AFTER_EFFORT * gram.layouts.width and _could_pay(n_violators.max(), gram)
+    is_slow = len(effort) > 1 or effort[0] > DUE_AFTER_EFFORT * gram.layouts.width
+    return is_slow and _could_pay(n_violators.max(), gram)
 
 
 def active_positions(state: State, problems: HostArray, gram: Gram) -> HostArray | None:
@@ -49,6 +50,7 @@ def inner_state(state: State, problems: HostArray, positions: HostArray, gram: G
     part = Duals(state.gradient[places], duals.lower[places], duals.upper[places], duals.sums[problems])
     tol = np.maximum(0.8 * precision.goal(state, gram), REDUCTION * state.gap)[problems]
     inner = State(part, state.layouts[problems], state.beta[places], tol)
+    inner.wild_gap = state.wild_gap
     inner.steps, inner.effort, inner.allowance = (
         a[problems] for a in (state.steps, state.effort, state.allowance)
     )

@@ -17,6 +17,9 @@ class State:
         self.duals, self.layouts, self.tol = duals, layouts, tol
         self.beta, self.gradient = beta, duals.linear.copy()
         count = len(beta)
+        # A gap far beyond that of the zero function, as after a rough warm start, closes in a few
+        # steps. Blocks aim as if it were this one.
+        self.wild_gap = 4 * float(np.abs(duals.linear).max()) or np.inf
         self.status = np.full(count, Status.OPEN.value)
         self.gap = np.full(count, np.inf)
         self.worst_gap = np.full(count, np.inf)  # With the error bars, at the last verification.

@@ -45,8 +45,8 @@ def violations(ends: list[Array], slopes: list[Array], last: Claims | None, back
 
 
 class Selector:
-    def __init__(self, n_variables: int, size: int, backend: Backend) -> None:
-        self.size, self.backend, self.xp = size, backend, backend.xp
+    def __init__(self, n_variables: int, backend: Backend) -> None:
+        self.backend, self.xp = backend, backend.xp
         self._rng = np.random.default_rng(0)
         self._factors = backend.array(1 - self._rng.random(2 * n_variables) / 2)
         self._huge, self._tiny = float(self.xp.finfo(backend.real).max) / 2, 1e-30
@@ -59,12 +59,12 @@ class Selector:
         start = int(self._rng.integers(n_variables))
         self._luck = self._factors[start : start + n_variables]
 
-    def staying(self, last: Claims, n_ends: int) -> Claims:
+    def staying(self, last: Claims, size: int, n_ends: int) -> Claims:
         """The free variables of the last set, its newcomers first."""
-        each, best = self.backend.each_row(last.strength), self._top(last.strength, KEPT_SHARE, n_ends)
+        each, best = self.backend.each_row(last.strength), self._top(last.strength, KEPT_SHARE * size, n_ends)
         return Claims(last.positions[each, best], last.strength[each, best])
 
-    def neighbours(self, violation: Array, closeness: Array, n_ends: int) -> Claims:
+    def neighbours(self, violation: Array, closeness: Array, size: int, n_ends: int) -> Claims:
         """The free or violating variables that are closest to some point.
 
         When the free variables outnumber a set, slow progress comes from near rows that trade weight
@@ -74,16 +74,16 @@ class Selector:
         strength = xp.where(violation > 0, xp.astype(closeness, violation.dtype) + self._tiny, -1.0) * (
             1 + self._luck / 1024
         )
-        best = self._top(strength, NEIGHBOUR_SHARE, n_ends)
+        best = self._top(strength, NEIGHBOUR_SHARE * size, n_ends)
         return Claims(best, strength[self.backend.each_row(best), best])
 
-    def select(self, ends: list[Array], claims: Claims | None) -> tuple[Array, Array]:
+    def select(self, ends: list[Array], claims: Claims | None, size: int) -> tuple[Array, Array]:
         """As many variables from each end, claims first. Return them, and which had no claim."""
         backend, xp = self.backend, self.xp
         each, ceiling = backend.each_row(ends[0]), self._tiny * self._luck
         if claims is not None:
             draws = xp.count_nonzero(claims.strength > 0, axis=1, keepdims=True) < round(
-                DRAW_BELOW_FREE_SHARE * self.size
+                DRAW_BELOW_FREE_SHARE * size
             )
             ceiling = xp.where(draws, ceiling, xp.inf)
         floor = -self._huge * self._luck  # One that cannot move still ranks above one already chosen.
@@ -100,9 +100,9 @@ class Selector:
                 )
             for taken in chosen:
                 scores = backend.put(scores, each, taken, -self._infinity)
-            chosen.append(backend.top_k(scores, self.size // len(ends)))
+            chosen.append(backend.top_k(scores, size // len(ends)))
             unclaimed.append(scores[each, chosen[-1]] < xp.inf)
         return xp.concat(chosen, axis=1), xp.concat(unclaimed, axis=1)
 
-    def _top(self, strength: Array, share: float, n_ends: int) -> Array:
-        return self.backend.top_k(strength, int(self.size // n_ends * share) * n_ends)
+    def _top(self, strength: Array, count: float, n_ends: int) -> Array:
+        return self.backend.top_k(strength, int(min(count, strength.shape[1])) // n_ends * n_ends)

@@ -8,6 +8,7 @@ from svm_xp.backends.numba_loops.compiler import helper, loop
 
 # Rows summed in registers before the result goes back to memory.
 GROUP = 8
+SHARED_RUN = 48  # Rows for each problem, on average.
 # Rows of the right operand that are laid out together, so that their columns stay in cache.
 PANEL = 512
 
@@ -36,12 +37,15 @@ def add_weighted_rows(weights: Any, table: Any, rows: Any, out: Any) -> None:
     """`out += weights @ table[rows]`, skipping zero weights and copying no rows."""
     used_rows = np.zeros(rows.size + GROUP, np.int64)
     used_weights = np.empty(rows.size + GROUP, table.dtype)
-    for problem in range(weights.shape[0]):
-        count = 0
-        for at in range(rows.size):
-            used_rows[count], used_weights[count] = rows[at], weights[problem, at]
-            count += weights[problem, at] != 0
-        _add_rows(table, used_rows, used_weights, count, out[problem])
+    # Problems that share rows take turns on a run of them, while it is in cache.
+    run = max(1, rows.size * SHARED_RUN * len(weights) // max(1, np.count_nonzero(weights)))
+    for first in range(0, rows.size, run):
+        for problem in range(len(weights)):
+            count = 0
+            for at in range(first, min(first + run, rows.size)):
+                used_rows[count], used_weights[count] = rows[at], weights[problem, at]
+                count += weights[problem, at] != 0
+            _add_rows(table, used_rows, used_weights, count, out[problem])
 
 
 @loop

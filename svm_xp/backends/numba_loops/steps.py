@@ -2,7 +2,8 @@
 
 LLVM vectorises a maximum of integers but no argmax. So each scan takes the maximum of a key: a
 non-negative float's bits, with the variable's index in place of the lowest ones. Scores within
-about a two-thousandth of each other count as tied, which costs SMO nothing.
+about a two-thousandth of each other count as tied, which costs SMO nothing, and keeps rounding
+from changing its path.
 """
 
 from typing import Any
@@ -16,13 +17,16 @@ can_rise, can_fall, in_group, gain, curvature, clipped_step = smo_rules.bind(
     helper, min, max, helper(smo_rules.choose)
 )
 
-INDEX_MASK = 2**12 - 1  # Bounds the size of a block.
+TIE = 2**-11
+INDEX_MASK = 2**12 - 1  # What that leaves of a float32. It bounds the size of a block.
 
 
 @helper
 def _key(score: Any, index: int) -> Any:
     bits = bits_of(score)
-    return like((bits & ~INDEX_MASK) | index, bits)
+    one = like(1, score)
+    kept = bits_of(one) - bits_of(one + like(TIE, score))  # Minus a power of two: ones, then zeros.
+    return like(((bits - kept // 3) & kept) | index, bits)  # Round numbers are not on an edge.
 
 
 @helper
