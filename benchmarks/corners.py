@@ -81,8 +81,10 @@ if __name__ == "__main__":
     print("| Problem | svm_xp `fit`, s | Fastest peer, s | Ratio | Prediction ratio | Score | Peer's score |")
     print("| --- " * 7 + "|")
     for name in sys.argv[1:] or CORNERS:
-        ours, *peers = (in_own_process(time_corner, library, name, timeout=60) for library in MODULES)
+        ours, *peers = (in_own_process(time_corner, library, name, timeout=30) for library in MODULES)
         peers = [peer for peer in peers if peer] or [[float("nan")] * 3]
         (fit, _, score), predict = min(peers), min(peer[1] for peer in peers)
-        cells = f"{ours[0]:.3g} | {fit:.3g} | {fit / ours[0]:.1f}x | {predict / ours[1]:.1f}x | {ours[2]:.3f} | {score:.3f}"
+        cells = (
+            f"{ours[0]:.3g} | {fit:.3g} | {fit / ours[0]:.1f}x | {predict / ours[1]:.1f}x | {ours[2]:.3f} | {score:.3f}"
+        )
         print(f"| {name} | {cells} |", flush=True)

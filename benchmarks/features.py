@@ -51,9 +51,7 @@ def probability():
             best_seconds(lambda m=model, X=X, y=y, on=on: m.set_params(probability=on).fit(X, y), at_least=3)
             for on in (False, True)
         )
-        print(
-            f"{name}: {plain:.2f} s plain, {calibrated:.2f} s with probability=True ({calibrated / plain:.2f}x)"
-        )
+        print(f"{name}: {plain:.2f} s plain, {calibrated:.2f} s with probability=True ({calibrated / plain:.2f}x)")
     for name in "magic", "letter-26":
         (X, y), params, cut = WORKLOADS[name].load(), WORKLOADS[name].params, 12_000
         models = {
@@ -63,10 +61,7 @@ def probability():
         }
         if "probability" in svm.SVC().get_params():
             models["sklearn"] = svm.SVC(probability=True, random_state=0, **params)
-        losses = {
-            key: log_loss(y[cut:], m.fit(X[:cut], y[:cut]).predict_proba(X[cut:]))
-            for key, m in models.items()
-        }
+        losses = {key: log_loss(y[cut:], m.fit(X[:cut], y[:cut]).predict_proba(X[cut:])) for key, m in models.items()}
         print(f"{name}, held-out log loss:", ", ".join(f"{key} {loss:.4f}" for key, loss in losses.items()))
 
 
@@ -82,9 +77,7 @@ def memory():
     for _ in range(200):
         model.fit(X[:4000], y[:4000])
         sizes.append(psutil.Process().memory_info().rss / 2**20)
-    print(
-        f"200 fits: at most {max(sizes[:20]):.0f} MB in the first 20, and {max(sizes[-20:]):.0f} MB in the last"
-    )
+    print(f"200 fits: at most {max(sizes[:20]):.0f} MB in the first 20, and {max(sizes[-20:]):.0f} MB in the last")
     for n_rows in 100_000, 1_000_000:
         many = np.resize(X, (n_rows, X.shape[1]))
         with PeakMemory() as peak:
@@ -102,9 +95,8 @@ def startup():
 
     with tempfile.TemporaryDirectory() as empty:
         first = seconds("svm_xp", NUMBA_CACHE_DIR=empty)
-    print(
-        f"import and fit iris: {seconds('svm_xp'):.2f} s, the first time {first:.2f} s, sklearn {seconds('sklearn.svm'):.2f} s"
-    )
+    ours, theirs = seconds("svm_xp"), seconds("sklearn.svm")
+    print(f"import and fit iris: {ours:.2f} s, the first time {first:.2f} s, sklearn {theirs:.2f} s")
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model, X, y, _ = prepare("svm_xp", "covtype-200k")

@@ -27,11 +27,7 @@ def _times(value):
 
 
 def _table(header, rows):
-    return (
-        "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
-        if rows
-        else ""
-    )
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]) if rows else ""
 
 
 def _mean_row(results, measure, column, width):
@@ -88,14 +84,17 @@ def predict_table(results):
 
 def efficiency_table(results):
     rows = [
-        [name, str(row["svm_xp"]["n_support"]), _times(row["svm_xp"]["fit"] / own["floor"])]
-        + [_times(own["one_thread"] / row["svm_xp"]["fit"]), f"{own['serial'] / own['one_thread']:.0%}"]
+        [
+            name,
+            str(row["svm_xp"]["n_support"]),
+            _times(row["svm_xp"]["fit"] / own["floor"]),
+            _times(own["one_thread"] / row["svm_xp"]["fit"]),
+            f"{own['serial'] / own['one_thread']:.0%}",
+        ]
         for name, row in results.items()
         if (own := row.get("efficiency"))
     ]
-    return _table(
-        ["Workload", "Support vectors", "Time over the floor", "Gain from threads", "Serial share"], rows
-    )
+    return _table(["Workload", "Support vectors", "Time over the floor", "Gain from threads", "Serial share"], rows)
 
 
 def draw_chart(results, cores, path):

@@ -30,19 +30,13 @@ def main():
     parser.add_argument("names", nargs="*", default=["main"], help=f"of {[*GROUPS, *WORKLOADS]}")
     installed = [library for library in MODULES if util.find_spec(library)]
     parser.add_argument("--peers", nargs="*", default=installed[1:], choices=installed[1:])
-    parser.add_argument(
-        "--timeout", type=float, default=600, help="the seconds that a peer's process may take"
-    )
+    parser.add_argument("--timeout", type=float, default=600, help="the seconds that a peer's process may take")
     parser.add_argument("--out", type=Path, help="a JSON file to add the results to")
     options = parser.parse_args()
 
     packages = {package.name: package.version for package in metadata.distributions()}
-    versions = {
-        name: packages.get(name) for name in ("numpy", "numba", "scikit-learn", "scikit-learn-intelex")
-    }
-    stored = (
-        json.loads(options.out.read_text()) if options.out and options.out.exists() else {"workloads": {}}
-    )
+    versions = {name: packages.get(name) for name in ("numpy", "numba", "scikit-learn", "scikit-learn-intelex")}
+    stored = json.loads(options.out.read_text()) if options.out and options.out.exists() else {"workloads": {}}
     stored["machine"] = {"cores": joblib.cpu_count(), "architecture": platform.machine(), **versions}
     results = {}
     for name in [name for choice in options.names for name in GROUPS.get(choice, [choice])]:

@@ -111,9 +111,7 @@ MAIN = {
     "a9a-hard": Workload("a9a", "SVC", {"C": 100, "gamma": 0.5}),
     "ijcnn1": Workload("ijcnn1", "SVC", {"C": 32, "gamma": 2}),
     "magic": Workload("magic", "SVC", {"C": 10, "gamma": 0.1}, scaling="z"),
-    "magic-poly": Workload(
-        "magic", "SVC", {"kernel": "poly", "degree": 3, "coef0": 1, "gamma": 0.1}, scaling="z"
-    ),
+    "magic-poly": Workload("magic", "SVC", {"kernel": "poly", "degree": 3, "coef0": 1, "gamma": 0.1}, scaling="z"),
     "covtype-50k": covtype(50_000),
     "fashion-2": Workload("fashion", "SVC", FASHION_MODEL, 20_000, scaling="bytes", target="odd"),
     "fashion-10": Workload("fashion", "SVC", FASHION_MODEL, 20_000, scaling="bytes"),
@@ -122,9 +120,7 @@ MAIN = {
     "news20-sparse": Workload("news20_tfidf", "SVC", {"C": 10, "gamma": 0.5}, sparse=True),
     "ijcnn1-linear": Workload("ijcnn1", "SVC", {"kernel": "linear", "C": 10}),
     "ijcnn1-nu": Workload("ijcnn1", "NuSVC", {"nu": 0.1, "gamma": 2}),
-    "california-svr": Workload(
-        "california_housing", "SVR", {"C": 10, "gamma": 0.5}, scaling="z", target="/ 1e5"
-    ),
+    "california-svr": Workload("california_housing", "SVR", {"C": 10, "gamma": 0.5}, scaling="z", target="/ 1e5"),
     "kin8nm-nusvr": Workload("kin8nm", "NuSVR", {"nu": 0.5, "gamma": 0.125}, scaling="z"),
     "covtype-oneclass": Workload("covtype", "OneClassSVM", {"nu": 0.1, "gamma": 1}, 50_000, scaling="0-1"),
 }

@@ -12,9 +12,7 @@ from svm_xp.problems import predictor, training_set
 from svm_xp.solver import first_guess, shrinking
 
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile(
-    "quick", max_examples=6, derandomize=True, phases=[Phase.explicit, Phase.generate], **QUIET
-)
+settings.register_profile("quick", max_examples=6, derandomize=True, phases=[Phase.explicit, Phase.generate], **QUIET)
 settings.register_profile("long", max_examples=1000, **QUIET)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 

@@ -34,10 +34,10 @@ def kernel_matrix(model, A, B, gamma):
 
 def numeric_gamma(model, X, weights):
     if model.gamma == "scale":
-        variance = np.average(
-            np.mean((X - np.average(X.mean(axis=1), weights=weights)) ** 2, axis=1), weights=weights
-        )
-        return 1 / (X.shape[1] * variance) if variance else 1.0
+        unit = np.abs(X).max() or 1.0  # Squares must not overflow.
+        deviations = (X - np.average(X.mean(axis=1), weights=weights)) / unit
+        variance = np.average(np.mean(deviations**2, axis=1), weights=weights)
+        return 1 / (X.shape[1] * variance) / unit / unit if np.ptp(X) else 1.0
     return 1 / X.shape[1] if model.gamma == "auto" else model.gamma
 
 
@@ -66,9 +66,7 @@ def binary_problems(model, y):
         rows = np.flatnonzero((labels == i) | (labels == j))
         first = labels[rows] == i
         problems.append(
-            Problem(
-                rows, np.where(first, 1, -1), np.where(first, table[j - 1, rows], table[i, rows]), intercept
-            )
+            Problem(rows, np.where(first, 1, -1), np.where(first, table[j - 1, rows], table[i, rows]), intercept)
         )
     return problems
 
@@ -94,9 +92,7 @@ def gap_of(model, problem, sums, targets, weights, slack=1e-9):
     rises, falls = np.where(signs > 0, grows, shrinks), np.where(signs > 0, shrinks, grows)
     groups = [signs > 0, signs < 0] if name in ("NuSVC", "NuSVR") else [True]
     rises, falls = rises & ~np.isnan(sums), falls & ~np.isnan(sums)
-    edges = [
-        (gradient[rises & g].max(initial=-np.inf), gradient[falls & g].min(initial=np.inf)) for g in groups
-    ]
+    edges = [(gradient[rises & g].max(initial=-np.inf), gradient[falls & g].min(initial=np.inf)) for g in groups]
     return max(0, *(top - bottom for top, bottom in edges))
 
 

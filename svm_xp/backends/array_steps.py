@@ -54,9 +54,7 @@ def pair_steps(blocks: Blocks, xp: Any) -> tuple[Any, Any]:
         j = xp.argmax(xp.where(slopes > 0, rules.gain(slopes, curvatures), -1.0), axis=1, keepdims=True)
 
         newton = xp.astype(slopes[each, j], beta.dtype) / xp.astype(curvatures[each, j], beta.dtype)
-        step, risen, fallen = rules.clipped_step(
-            newton, beta[each, i], upper[each, i], beta[each, j], lower[each, j]
-        )
+        step, risen, fallen = rules.clipped_step(newton, beta[each, i], upper[each, i], beta[each, j], lower[each, j])
         beta = xp.where(moving & (variables == i), risen, xp.where(moving & (variables == j), fallen, beta))
         step = xp.astype(xp.where(moving, step, 0.0), gram.dtype)
         gradient = gradient - step * (row_i - gram[each, j, variables])

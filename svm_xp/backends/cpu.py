@@ -32,6 +32,9 @@ class CpuBackend(AssigningBackend):
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return threads.current_team.get().map(function, items)
 
+    def stop_if_abandoned(self) -> None:
+        threads.stop_if_abandoned()
+
     def fair_share(self) -> float:
         # A call on a share of the cores is likely to have neighbours on the rest.
         n_calls = max(threads.n_cores() / self.n_threads, len(blas.PROCESS_LIMIT.holders), 1)

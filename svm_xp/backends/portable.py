@@ -59,6 +59,9 @@ class Backend:
         """Apply `function` to independent items, at the same time where that helps."""
         return [function(item) for item in items]
 
+    def stop_if_abandoned(self) -> None:
+        """Called between the tiles of a long item of `map`, to end it if another item has failed."""
+
     def free_bytes(self) -> int:
         return memory.available_bytes()
 

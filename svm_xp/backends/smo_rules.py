@@ -38,7 +38,7 @@ class Rules(NamedTuple):
     clipped_step: Rule
 
 
-def bind(compile_rule: Callable[[Rule], Rule], minimum: Rule, maximum: Rule, where: Rule) -> Rules:
+def bind(compile_rule: Rule, minimum: Rule, maximum: Rule, where: Rule) -> Rules:
     """The rules for one compiler, given its three elementary functions."""
 
     def curvature(k_ii: Any, k_jj: Any, k_ij: Any, eps: Any, tiny: Any) -> Any:

@@ -1,8 +1,9 @@
 """The threads of one fit or prediction, with BLAS held to one thread while they run."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache, cached_property
@@ -11,7 +12,6 @@ from typing import Any
 import joblib
 
 from svm_xp.backends import blas
-
 
 n_cores = cache(joblib.cpu_count)
 
@@ -28,27 +28,31 @@ class Team:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         if min(self.size, len(items)) <= 1:
-            return [function(item) for item in items]
+            return [stop_if_abandoned() or function(item) for item in items]
         results: list[Any] = [None] * len(items)
-        waiting = list(reversed(range(len(items))))
+        tickets, failures = itertools.count(), list[BaseException]()
 
         def work() -> None:
             current_team.set(ALONE)  # A map inside a map runs in its own thread.
+            _failures.set(failures)
             try:
-                while (index := _pop(waiting)) is not None:
+                while not failures and (index := next(tickets)) < len(items):
                     results[index] = function(items[index])
-            finally:
-                waiting.clear()  # After an error or Ctrl-C, the others stop at their next item.
+            except BaseException as error:
+                failures.append(error)
 
         try:
             n_helpers = min(self.size, len(items)) - 1
             helping = [self.helpers.submit(copy_context().run, work) for _ in range(n_helpers)]
             copy_context().run(work)
-        finally:
-            waiting.clear()
-        for helper in helping:
-            if not helper.cancel():
-                helper.result()
+            for helper in helping:
+                if not helper.cancel():
+                    helper.result()
+        except BaseException as error:  # Ctrl-C, while starting the helpers or waiting for them.
+            failures.append(error)
+            raise
+        if failures:
+            raise failures[0]
         return results
 
     def close(self) -> None:
@@ -59,15 +63,15 @@ class Team:
                     thread.join()
 
 
-def _pop(waiting: list[int]) -> int | None:
-    try:
-        return waiting.pop()
-    except IndexError:
-        return None
-
-
 ALONE = Team(1)
 current_team: ContextVar[Team] = ContextVar("team", default=ALONE)
+_failures: ContextVar[Sequence[BaseException]] = ContextVar("failures", default=())
+
+
+def stop_if_abandoned() -> Any:
+    """Raise if another thread of the enclosing map has met an error or Ctrl-C."""
+    if _failures.get():
+        raise CancelledError
 
 
 @contextmanager

@@ -59,12 +59,8 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
                 RuntimeError,
                 SyntaxError,
             ) as error:
-                raise ModelFileError(
-                    f"{path} is truncated or damaged ({error}). Copy or save it again."
-                ) from error
-    raise ModelFileError(
-        f"{path} is not an svm_xp model. svm_xp.load reads the files that model.save writes."
-    )
+                raise ModelFileError(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
+    raise ModelFileError(f"{path} is not an svm_xp model. svm_xp.load reads the files that model.save writes.")
 
 
 def _encode(value: Any, where: str, arrays: dict[str, Any]) -> Any:

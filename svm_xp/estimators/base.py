@@ -89,13 +89,9 @@ class BaseSVM(Storable, BaseEstimator, ABC):
             spec = self._kernel_spec(data)
             data = self._weighted(data)
             formulation = self._formulation()
-            with progress_bar(
-                self, data.scheme.n_machines * (1 + N_FOLDS * getattr(self, "probability", 0))
-            ) as bar:
+            with progress_bar(self, data.scheme.n_machines * (1 + N_FOLDS * getattr(self, "probability", 0))) as bar:
                 trainer = Trainer(data, spec, formulation, limits, data.weights[None], bar)
-                [[model]] = fit_path(
-                    trainer, [formulation], self.tol, self._calibration_rng, self._earlier_model(data)
-                )
+                [[model]] = fit_path(trainer, [formulation], self.tol, self._calibration_rng, self._earlier_model(data))
                 if bar is not None:
                     bar.finish(model.gap.max(), len(model.support))
             self._adopt(model, home)
@@ -129,7 +125,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         checked = validation.checked_features(X, backend, self)
         n_samples = validation.count_samples(checked)
         for name in "n_features_in_", "feature_names_in_":
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if checked is X and not isinstance(X, list):  # An array, so there are no names to look for.
             self.n_features_in_ = checked.shape[1]
         elif not isinstance(checked, list):
@@ -169,9 +165,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         vectors = model.support_vectors
         self.support_ = home.array(model.support.astype(np.int32))
         self.support_vectors_ = _public(np.empty((0, 0)) if vectors is None else vectors, home)
-        self.dual_coef_ = _public(
-            sp.csr_array(model.dual_coef) if sp.issparse(vectors) else model.dual_coef, home
-        )
+        self.dual_coef_ = _public(sp.csr_array(model.dual_coef) if sp.issparse(vectors) else model.dual_coef, home)
         self.intercept_ = home.array(model.intercept)
         self.n_support_ = home.array(model.n_support.astype(np.int32))
         self.kkt_gap_ = model.gap
@@ -205,9 +199,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
                 backend = select_backend(home, self.device)
         with backend.running(self.n_threads):
             plain = (
-                type(X) is np.ndarray
-                and X.shape[1:] == self.shape_fit_[1:]
-                and not hasattr(self, "feature_names_in_")
+                type(X) is np.ndarray and X.shape[1:] == self.shape_fit_[1:] and not hasattr(self, "feature_names_in_")
             )
             checked = validation.checked_features(X, backend, self)
             if not plain and len(self.shape_fit_) == 2:
@@ -219,16 +211,14 @@ class BaseSVM(Storable, BaseEstimator, ABC):
     def _for_scorers(self, model: Model | None = None) -> Self:
         """A copy, fitted with `model`, whose results are on the host: scikit-learn's metrics need that."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _results_on_host=True)
+        twin.__dict__ = {**vars(self), "_results_on_host": True}
         twin._adopt(model or self._model, backend_of(None))
         return twin
 
     def _results_backend(self, predictor: Predictor) -> Backend:
         return backend_of(None) if self._results_on_host else predictor.home
 
-    def _decisions(
-        self, X: Any, finish: Callable[[Predictor, Array], Array] = lambda _, values: values[:, 0]
-    ) -> Any:
+    def _decisions(self, X: Any, finish: Callable[[Predictor, Array], Array] = lambda _, values: values[:, 0]) -> Any:
         with self._predicting(X) as (predictor, checked):
             return self._results_backend(predictor).array(
                 predictor.evaluate(checked, lambda values: finish(predictor, values))
@@ -272,6 +262,4 @@ def _public(matrix: Any, home: Backend) -> Any:
         return matrix
     if not sp.issparse(matrix):
         return home.array(matrix)
-    return home.sparse_matrix(
-        matrix if get_config()["sparse_interface"] == "sparray" else sp.csr_matrix(matrix)
-    )
+    return home.sparse_matrix(matrix if get_config()["sparse_interface"] == "sparray" else sp.csr_matrix(matrix))

@@ -151,9 +151,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
     def _probabilities(self, predictor: Predictor, values: Array) -> Array:
         if self._model.calibration is None:
-            raise NotFittedError(
-                "predict_proba is not available when fitted with probability=False. Fit again."
-            )
+            raise NotFittedError("predict_proba is not available when fitted with probability=False. Fit again.")
         return predictor.decider.probabilities(values, self._winners(predictor, values), self._model)
 
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
@@ -165,9 +163,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
             )
         scheme = Scheme(len(self._classes), self.multiclass == "ovr")
         # The table of coefficients, its copies while it is gathered, and a linear model's vectors.
-        needed = 8 * (
-            3 * scheme.n_slots * shape[0] + scheme.n_machines * shape[-1] * (self.kernel == "linear")
-        )
+        needed = 8 * (3 * scheme.n_slots * shape[0] + scheme.n_machines * shape[-1] * (self.kernel == "linear"))
         too_many_pairs = scheme.is_pairwise and scheme.n_classes > MAX_PAIRWISE_CLASSES
         if too_many_pairs or (scheme.n_classes > 100 and needed > memory.available_bytes()):
             raise ValueError(
@@ -217,8 +213,6 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
 def _labels_for(home: Backend, labels: HostArray) -> Any:
     """Labels in the caller's library, if it has their dtype."""
-    if home.xp is np or labels.dtype.name not in home.xp.__array_namespace_info__().dtypes(
-        device=home.device
-    ):
+    if home.xp is np or labels.dtype.name not in home.xp.__array_namespace_info__().dtypes(device=home.device):
         return labels
     return home.array(labels, getattr(home.xp, labels.dtype.name) if labels.dtype.kind == "f" else None)

@@ -135,5 +135,6 @@ class NuSVC(BaseClassifier):
             shown = Context(prec=3, rounding=ROUND_DOWN).create_decimal(limit * (1 + 1e-13))
             raise ValueError(
                 f"The specified nu is infeasible: nu={self.nu} cannot be met when the classes' total weights range "
-                f"from {totals[totals > 0].min():g} to {totals.max():g}. Use nu <= {float(shown):g}, or class_weight='balanced'."
+                f"from {totals[totals > 0].min():g} to {totals.max():g}. Use nu <= {float(shown):g}, or "
+                "class_weight='balanced'."
             )

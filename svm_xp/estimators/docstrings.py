@@ -116,7 +116,5 @@ refit_time_ : float
 def with_shared_docs(cls: Class) -> Class:
     """Fill in each `{part}` of a class's docstring."""
     if cls.__doc__:
-        cls.__doc__ = inspect.cleandoc(cls.__doc__).format(
-            **{name: text.strip() for name, text in PARTS.items()}
-        )
+        cls.__doc__ = inspect.cleandoc(cls.__doc__).format(**{name: text.strip() for name, text in PARTS.items()})
     return cls

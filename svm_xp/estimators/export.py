@@ -20,11 +20,7 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
 
     vectors, support, shape = model.support_vectors, model.support, estimator.shape_fit_
     if vectors is not None and not isinstance(vectors, list):
-        vectors = (
-            _libsvm_csr(vectors)
-            if sp.issparse(vectors)
-            else np.array(to_host(vectors), np.float64, order="C")
-        )
+        vectors = _libsvm_csr(vectors) if sp.issparse(vectors) else np.array(to_host(vectors), np.float64, order="C")
     if callable(kernel.name):  # It will be called on the training data, of which we have the vectors.
         exported._BaseLibSVM__Xfit, support, shape = (
             vectors,
@@ -80,9 +76,7 @@ def _refuse_what_has_no_counterpart(estimator: Any, model: Model) -> None:
             "first, which needs no refit and keeps the predictions"
         )
     elif sp.issparse(model.support_vectors) and not model.support.size:
-        reason = (
-            "it cannot hold a sparse model without support vectors. This model is the constant intercept_"
-        )
+        reason = "it cannot hold a sparse model without support vectors. This model is the constant intercept_"
     else:
         return
     raise ValueError(f"This model has no counterpart in scikit-learn: {reason}.")

@@ -51,7 +51,5 @@ def _variance(X: Any, shares: HostArray, backend: Backend) -> float:
         band -= float(mean)
         return own_shares.sum(), mean, own_shares @ to_host(backend.xp.vecdot(band, band)) / width
 
-    totals, means, squares = np.array(
-        backend.map(moments, spans(len(rows), backend.tile_entries // 8 // width))
-    ).T
+    totals, means, squares = np.array(backend.map(moments, spans(len(rows), backend.tile_entries // 8 // width))).T
     return float(squares.sum() + totals @ (means - totals @ means) ** 2)

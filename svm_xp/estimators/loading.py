@@ -11,9 +11,7 @@ from svm_xp.estimators.regressors import SVR, NuSVR
 from svm_xp.estimators.search_estimators import SVCCV, SVRCV
 from svm_xp.estimators.storable import check_format
 
-ESTIMATORS: dict[str, Any] = {
-    cls.__name__: cls for cls in (SVC, NuSVC, SVR, NuSVR, OneClassSVM, SVCCV, SVRCV)
-}
+ESTIMATORS: dict[str, Any] = {cls.__name__: cls for cls in (SVC, NuSVC, SVR, NuSVR, OneClassSVM, SVCCV, SVRCV)}
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -36,17 +36,13 @@ def restore(estimator: Any, fitted: dict[str, Any]) -> Model:
     """Set the estimator's attributes that describe its data, and return the model."""
     classes, names, shape = fitted["classes"], fitted["feature_names"], tuple(fitted["shape_fit"])
     model = Model(
-        kernel=KernelSpec(
-            fitted["kernel"], float(fitted["gamma"]), int(fitted["degree"]), float(fitted["coef0"])
-        ),
+        kernel=KernelSpec(fitted["kernel"], float(fitted["gamma"]), int(fitted["degree"]), float(fitted["coef0"])),
         scheme=Scheme(1 if classes is None else len(classes), bool(fitted["one_vs_rest"])),
         support_vectors=_matrix(fitted["support_vectors"]),
         coef=_matrix(fitted["coef"]),
         **{name: fitted[name] for name in ARRAYS},
     )
-    _require(
-        is_classifier(estimator) == (model.scheme.n_classes > 1), "its classes do not suit the estimator"
-    )
+    _require(is_classifier(estimator) == (model.scheme.n_classes > 1), "its classes do not suit the estimator")
     _require(names is None or names.shape == shape[1:], "the feature names do not match the features")
     _check(model, shape)
     estimator.shape_fit_ = shape
@@ -68,19 +64,13 @@ def _plain(matrix: Any) -> Any:
             "indptr": matrix.indptr,
             "shape": list(matrix.shape),
         }
-    return (
-        matrix
-        if matrix is None or isinstance(matrix, list)
-        else to_host(matrix).astype(np.float64, copy=False)
-    )
+    return matrix if matrix is None or isinstance(matrix, list) else to_host(matrix).astype(np.float64, copy=False)
 
 
 def _matrix(plain: Any) -> Any:
     if not isinstance(plain, dict):
         return plain
-    matrix = sp.csr_array(
-        tuple(np.array(plain[name]) for name in ("data", "indices", "indptr")), tuple(plain["shape"])
-    )
+    matrix = sp.csr_array(tuple(np.array(plain[name]) for name in ("data", "indices", "indptr")), tuple(plain["shape"]))
     matrix.check_format()  # The compiled loops trust its indices.
     matrix.sum_duplicates()
     return matrix
@@ -111,9 +101,7 @@ def _check(model: Model, shape: tuple[int, ...]) -> None:
         _require(array.dtype.kind == kind and np.isfinite(values).all(), f"{field} holds unusable values")
     _require(model.gap.shape == model.intercept.shape, "there is not one gap for each problem")
     _require(model.n_support.min() >= 0 and model.n_support.sum() == n_vectors, "n_support does not add up")
-    _require(
-        ((model.support >= 0) & (model.support < shape[0])).all(), "support is outside the training data"
-    )
+    _require(((model.support >= 0) & (model.support < shape[0])).all(), "support is outside the training data")
 
 
 def _require(holds: Any, otherwise: str) -> None:

@@ -30,11 +30,7 @@ def _is_flag(value: Any) -> bool:
 
 
 def _is_seed(value: Any) -> bool:
-    return (
-        value is None
-        or isinstance(value, np.random.RandomState)
-        or (_is_integer(value) and 0 <= value < 2**32)
-    )
+    return value is None or isinstance(value, np.random.RandomState) or (_is_integer(value) and 0 <= value < 2**32)
 
 
 def _is_class_weight(value: Any) -> bool:

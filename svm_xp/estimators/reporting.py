@@ -55,9 +55,7 @@ class ProgressBar:
 
     def report(self, gap: float, n_done: int, n_support: int) -> None:
         self.first_gap = max(self.first_gap, gap)
-        share = (
-            1.0 if gap <= self.tol else math.log(self.first_gap / gap) / math.log(self.first_gap / self.tol)
-        )
+        share = 1.0 if gap <= self.tol else math.log(self.first_gap / gap) / math.log(self.first_gap / self.tol)
         self._describe(gap, self.n_before + n_done, n_support)
         self.bar.update(max(0.0, self.n_before + max(n_done, share * self.n_current) - self.bar.n))
 

@@ -93,9 +93,7 @@ class BaseSearch(Storable):
         deadline = None if self.max_time is None else time.time() + self.max_time  # Other machines read it.
         template = self._template()
         if isinstance(self.scoring, list | tuple | set | dict):
-            raise ValueError(
-                f"scoring={self.scoring!r} names several scores. Give one, to choose the best cell by."
-            )
+            raise ValueError(f"scoring={self.scoring!r} names several scores. Give one, to choose the best cell by.")
         scorer = check_scoring(template, self.scoring)
         home = backend_of(X)
         backend = select_backend(home, template.device)
@@ -108,9 +106,8 @@ class BaseSearch(Storable):
         job = Job(self._template(), X, host_y, sample_weight, splits, scorer, axes, deadline)
         cells = self._run(job)
         self._tabulate(axes, cells, len(splits))
-        warn_unless_converged(
-            *(np.concatenate([getattr(c, name) for c in cells]) for name in ("status", "gap")), template.tol
-        )
+        status, gap = (np.concatenate([getattr(cell, name) for cell in cells]) for name in ("status", "gap"))
+        warn_unless_converged(status, gap, template.tol)
 
         started = time.perf_counter()
         best = self._template().set_params(**self.best_params_)
@@ -125,15 +122,9 @@ class BaseSearch(Storable):
 
     def _axes(self, data: Data, unit_of_C: float = 1.0) -> dict[str, list[Any]]:
         def around_scale(count: int) -> list[float]:
-            return geometric_grid(
-                resolve_gamma("scale", self.kernel, data.X, data.weights, data.backend), count
-            )
+            return geometric_grid(resolve_gamma("scale", self.kernel, data.X, data.weights, data.backend), count)
 
-        axes = {
-            "C": self._axis(
-                "C", self.Cs, lambda count: [unit_of_C * GRID_FACTOR ** (i - 1) for i in range(count)]
-            )
-        }
+        axes = {"C": self._axis("C", self.Cs, lambda count: [unit_of_C * GRID_FACTOR ** (i - 1) for i in range(count)])}
         if self.kernel in KERNELS_WITH_GAMMA or not isinstance(self.gammas, Integral):
             axes["gamma"] = self._axis("gamma", self.gammas, around_scale)
         return axes
@@ -142,9 +133,7 @@ class BaseSearch(Storable):
         if isinstance(given, Integral) and int(given) >= 1:
             return default(int(given))
         if np.ndim(np.asarray(given, dtype=object)) != 1 or not len(given):
-            raise ValueError(
-                f"{name}s={given!r} must be a count of at least 1, or a sequence of values for {name}."
-            )
+            raise ValueError(f"{name}s={given!r} must be a count of at least 1, or a sequence of values for {name}.")
         for value in given:
             check_parameter(self, name, value, f"{name}s")
         return list(given)
@@ -186,29 +175,20 @@ class BaseSearch(Storable):
         names = sorted(axes)  # The order of GridSearchCV.
         tables = np.empty((3, *(len(axes[name]) for name in names), n_splits))
         for cell in cells:
-            tables[:, *(cell.place[name] for name in names), cell.fold] = (
-                cell.fit_time,
-                cell.score_time,
-                cell.score,
-            )
+            place: Any = slice(None), *(cell.place[name] for name in names), cell.fold
+            tables[place] = cell.fit_time, cell.score_time, cell.score
         params = list(ParameterGrid(axes))
         results: dict[str, Any] = {"params": params}
         for name in names:
             values = [cell[name] for cell in params]
-            results[f"param_{name}"] = np.array(
-                values, object if any(isinstance(v, str) for v in values) else None
-            )
-        for name, table in zip(
-            ("fit_time", "score_time", "test_score"), tables.reshape(3, -1, n_splits), strict=True
-        ):
+            results[f"param_{name}"] = np.array(values, object if any(isinstance(v, str) for v in values) else None)
+        for name, table in zip(("fit_time", "score_time", "test_score"), tables.reshape(3, -1, n_splits), strict=True):
             results[f"mean_{name}"], results[f"std_{name}"] = table.mean(axis=1), table.std(axis=1)
         results |= {f"split{fold}_test_score": tables[2, ..., fold].ravel() for fold in range(n_splits)}
         means = results["mean_test_score"]
         if np.isnan(means).all():
             raise ValueError("Every cell has a NaN score on some fold. Use larger folds, or another scoring.")
-        results["rank_test_score"] = rankdata(-np.where(np.isnan(means), -np.inf, means), "min").astype(
-            np.int32
-        )
+        results["rank_test_score"] = rankdata(-np.where(np.isnan(means), -np.inf, means), "min").astype(np.int32)
         self.cv_results_, self.n_splits_ = results, n_splits
         self.best_index_ = int(results["rank_test_score"].argmin())
         self.best_params_, self.best_score_ = params[self.best_index_], float(means[self.best_index_])

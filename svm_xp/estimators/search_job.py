@@ -73,9 +73,7 @@ class Job:
         # C is walked upwards, and epsilon downwards: each step then only adds to the last solution.
         order = {name: np.argsort(values).tolist() for name, values in self.axes.items() if name != "gamma"}
         order |= {name: order[name][::-1] for name in order.keys() & {"epsilon"}}
-        places = sorted(
-            ParameterGrid(order), key=lambda place: -self.axes.get("epsilon", [0])[place.get("epsilon", 0)]
-        )
+        places = sorted(ParameterGrid(order), key=lambda place: -self.axes.get("epsilon", [0])[place.get("epsilon", 0)])
         settings = [{name: self.axes[name][index] for name, index in place.items()} for place in places]
         path = [replace(template._formulation(), **setting) for setting in settings]
 
@@ -87,9 +85,7 @@ class Job:
         for spec, folds in folds_by_kernel.items():
             for batch in spans(len(folds), batch_size):
                 started = time.perf_counter()
-                weightings = np.array(
-                    [template._weighted(self._training_data(data, f)).weights for f in folds[batch]]
-                )
+                weightings = np.array([template._weighted(self._training_data(data, f)).weights for f in folds[batch]])
                 trainer = Trainer(data, spec, path[0], limits, weightings)
                 stages = fit_path(trainer, path, template.tol, template._calibration_rng)
                 fit_time = (time.perf_counter() - started) / (len(path) * len(weightings))
@@ -98,14 +94,10 @@ class Job:
                         started = time.perf_counter()
                         score = self._score(template, setting, model, data, fold)
                         times = fit_time, time.perf_counter() - started
-                        yield Cell(
-                            place | {"gamma": part.gamma}, fold, score, *times, model.status, model.gap
-                        )
+                        yield Cell(place | {"gamma": part.gamma}, fold, score, *times, model.status, model.gap)
 
     def _training_data(self, data: Data, fold: int) -> Data:
-        return replace(
-            data, weights=data.weights * np.bincount(self.splits[fold][0], minlength=len(data.weights))
-        )
+        return replace(data, weights=data.weights * np.bincount(self.splits[fold][0], minlength=len(data.weights)))
 
     def _score(self, template: Any, setting: dict[str, Any], model: Model, data: Data, fold: int) -> float:
         estimator = template._for_scorers(model)
@@ -117,9 +109,7 @@ class Job:
             held_out = [X[row] for row in rows]
         else:
             held_out = (
-                data.home.sparse_matrix(X[rows])
-                if sp.issparse(X)
-                else data.home.array(data.backend.take(X, rows))
+                data.home.sparse_matrix(X[rows]) if sp.issparse(X) else data.home.array(data.backend.take(X, rows))
             )
         weighted = self.sample_weight is not None and _takes_weights(self.scorer)
         options = {"sample_weight": data.weights[rows]} if weighted else {}

@@ -55,9 +55,7 @@ class Storable:
         fitted = self._fitted_state() if self.__sklearn_is_fitted__() else None
         # Whatever else was set on the object, such as metadata requests, goes along in a pickle.
         learnt = LEARNT if fitted is not None else ()
-        other = {
-            name: value for name, value in vars(self).items() if name not in params and name not in learnt
-        }
+        other = {name: value for name, value in vars(self).items() if name not in params and name not in learnt}
         name = next(cls.__name__ for cls in type(self).__mro__ if cls.__module__ == "svm_xp")
         return {"format": FORMAT, "estimator": name, "params": params, "fitted": fitted, "other": other}
 

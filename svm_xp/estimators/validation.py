@@ -30,9 +30,7 @@ def checked_features(X: Any, backend: Backend, estimator: Any) -> Any:
                 f"X has shape {tuple(X.shape)} and dtype {X.dtype}. It must be a real 2D array with at least "
                 "1 sample and 1 feature. Reshape your data with reshape(-1, 1) if it has a single feature."
             )
-    elif not (
-        type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf" and X.itemsize <= 8
-    ):
+    elif not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf" and X.itemsize <= 8):
         if np.ma.is_masked(X):
             raise ValueError("X has masked (missing) values. Fill them, for example with SimpleImputer.")
         keep = isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and X.itemsize <= 8
@@ -96,9 +94,7 @@ def checked_column(y: Any, n_samples: int, estimator: Any) -> HostArray:
     if y.ndim != 1:
         y = column_or_1d(y, warn=True)
     if len(y) != n_samples:
-        raise ValueError(
-            f"X and y have inconsistent numbers of samples: X has {n_samples}, and y has {len(y)}."
-        )
+        raise ValueError(f"X and y have inconsistent numbers of samples: X has {n_samples}, and y has {len(y)}.")
     if y.dtype.kind == "c":
         raise ValueError("Complex data not supported: y must be real.")
     if y.dtype.kind == "f" and not np.isfinite(y).all():
@@ -123,8 +119,7 @@ def encoded_labels(y: HostArray) -> tuple[HostArray, HostArray]:
         missing = y.dtype.kind in "OmM" and any(label is None or label != label for label in classes)
     except TypeError as error:
         raise ValueError(
-            f"Unknown label type: y mixes types or has missing values ({error}). Give every sample a label "
-            "of one type."
+            f"Unknown label type: y mixes types or has missing values ({error}). Give every sample a label of one type."
         ) from error
     if missing:
         raise ValueError("Input y contains NaN or None. Drop those samples, or give them a label.")
@@ -143,16 +138,13 @@ def checked_weights(sample_weight: Any, n_samples: int) -> HostArray:
         return np.ones(n_samples)
     weights = checked_numbers("sample_weight", host_array(sample_weight))
     if weights.shape not in ((), (n_samples,)):
-        raise ValueError(
-            f"sample_weight has shape {weights.shape}. Give one for each sample: ({n_samples},)."
-        )
+        raise ValueError(f"sample_weight has shape {weights.shape}. Give one for each sample: ({n_samples},).")
     if weights.min() < 0:
-        raise ValueError(
-            f"Negative values in sample_weight, such as {weights.min()}. Use 0 to leave a sample out."
-        )
+        raise ValueError(f"Negative values in sample_weight, such as {weights.min()}. Use 0 to leave a sample out.")
     if not weights.any():
         raise ValueError(
-            "Invalid input - all samples have zero or negative weights. sample_weight must contain at least one non-zero number."
+            "Invalid input - all samples have zero or negative weights. sample_weight must contain at least "
+            "one non-zero number."
         )
     if not math.isfinite(weights.sum() * n_samples):
         raise ValueError(f"sample_weight reaches {weights.max()}, and its sum overflows. Scale it down.")

@@ -9,13 +9,13 @@ from svm_xp.kernels.whole import holds_whole
 
 __all__ = [
     "KERNEL_NAMES",
-    "Source",
     "Budget",
     "Gram",
     "Kernel",
     "KernelSpec",
     "Layouts",
     "LinearKernel",
+    "Source",
     "holds_whole",
     "make_gram",
 ]

@@ -13,7 +13,7 @@ MIRROR_NANOSECONDS = 4.0
 def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> Array:
     """`K[left[p], right[p]]` for each row `p` of two tables of indices, which may be one object."""
     backend = kernel.backend
-    count, height, width = *left.shape, right.shape[1]
+    (count, height), width = left.shape, right.shape[1]
     out = backend.empty((count, height, width), points.dtype)
     # Stacked points are copies, and wide ones can outweigh their entries.
     per_block = (height + width) * kernel.stacked_width + height * width

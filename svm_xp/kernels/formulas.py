@@ -61,6 +61,7 @@ class Kernel(ABC):
 
         def multiply_band(band: slice) -> None:
             for strip in strips:
+                backend.stop_if_abandoned()
                 out[band, :] += self.entries(left.span(band), right.span(strip)) @ weights[strip, :]
 
         backend.map(multiply_band, self.bands(len(left), len(right)))

@@ -109,9 +109,7 @@ class Frame:
     ) -> tuple[Points, HostArray]:
         host_dtype = np.float32 if dtype == self.backend.xp.float32 else np.float64
         matrix.data *= scale
-        norms = sp.csr_array(
-            (matrix.data**2, np.zeros_like(matrix.indices), matrix.indptr), (matrix.shape[0], 1)
-        )
+        norms = sp.csr_array((matrix.data**2, np.zeros_like(matrix.indices), matrix.indptr), (matrix.shape[0], 1))
         norms = norms @ np.ones(1)
         if self.columns is not None:
             matrix = keep_columns(matrix, self.columns)
@@ -132,6 +130,4 @@ def _compress(dense: HostArray) -> Any:
     places = np.flatnonzero(dense != 0)
     starts = np.searchsorted(places, np.arange(len(dense) + 1) * dense.shape[1])
     values = dense.reshape(-1)[places].astype(np.float64, copy=False)
-    return sp.csr_array(
-        (values, places.astype(np.int32) % dense.shape[1], starts.astype(np.int32)), dense.shape
-    )
+    return sp.csr_array((values, places.astype(np.int32) % dense.shape[1], starts.astype(np.int32)), dense.shape)

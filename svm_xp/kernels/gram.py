@@ -60,13 +60,7 @@ class Gram(ABC):
     working_set_size: int
 
     def __init__(
-        self,
-        source: Source,
-        embedding: Embedding,
-        layouts: Layouts,
-        budget: Budget,
-        *,
-        is_restricted: bool = False,
+        self, source: Source, embedding: Embedding, layouts: Layouts, budget: Budget, *, is_restricted: bool = False
     ) -> None:
         self.source, self.embedding, self.layouts, self.budget = source, embedding, layouts, budget
         self.kernel, self.backend = source.kernel, source.kernel.backend
@@ -118,9 +112,7 @@ class Gram(ABC):
     def whole_rows(self, positions: Array) -> Array:
         """`K[positions]` in the only layout."""
         rows = self._device_rows[0, :]
-        return self.backend.xp.take(
-            self.kernel.entries(self.points.take(rows[positions]), self.points), rows, axis=1
-        )
+        return self.backend.xp.take(self.kernel.entries(self.points.take(rows[positions]), self.points), rows, axis=1)
 
     def restricted(self, positions: HostArray) -> "Gram":
         """The operator for some variables of the only layout. One that holds everything is never asked."""

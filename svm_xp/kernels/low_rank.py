@@ -22,11 +22,7 @@ def low_rank_factor(gram: Gram, rows: HostArray, max_rank: int, max_error: float
 def _factor(kernel: Kernel, points: Points, max_rank: int, max_error: float) -> Array | None:
     """Cholesky's method, pivoting on the row that is worst explained so far."""
     backend, xp = kernel.backend, kernel.backend.xp
-    if (
-        isinstance(kernel, LinearKernel)
-        and isinstance(points, DensePoints)
-        and kernel.frame.width <= max_rank
-    ):
+    if isinstance(kernel, LinearKernel) and isinstance(points, DensePoints) and kernel.frame.width <= max_rank:
         return points.coordinates
     blocks = (kernel.entries(points.span(part), points.span(part)) for part in spans(len(points), 128))
     diagonal = xp.concat([xp.linalg.diagonal(block) for block in blocks])

@@ -17,16 +17,10 @@ ROWS_PER_LINEAR_FEATURE = 10
 def make_gram(source: Source, layouts: Layouts, budget: Budget, *, whole: bool) -> Gram:
     kernel, backend = source.kernel, source.kernel.backend
     operator: type[Gram] = WholeGram if whole else CachedGram
-    if (
-        not whole
-        and isinstance(kernel, LinearKernel)
-        and layouts.width > ROWS_PER_LINEAR_FEATURE * kernel.frame.width
-    ):
+    if not whole and isinstance(kernel, LinearKernel) and layouts.width > ROWS_PER_LINEAR_FEATURE * kernel.frame.width:
         operator = LinearGram
     nanoseconds = len(layouts.rows) * layouts.width**2 * kernel.entry_nanoseconds
-    quick = (
-        kernel.may_use_float32 and operator is not LinearGram and nanoseconds > MIN_NANOSECONDS_FOR_FLOAT32
-    )
+    quick = kernel.may_use_float32 and operator is not LinearGram and nanoseconds > MIN_NANOSECONDS_FOR_FLOAT32
     embedding = source.embed(backend.xp.float32 if quick else backend.real)
     if not embedding.size.max() < np.finfo(backend.host_real).max ** 0.48:
         raise overflow_error()

@@ -21,9 +21,7 @@ class RowCache:
     Each strip of the segment has its own contiguous table, which one thread uses at a time.
     """
 
-    def __init__(
-        self, backend: Backend, n_rows: int, capacity: int, strips: list[slice], dtype: DType
-    ) -> None:
+    def __init__(self, backend: Backend, n_rows: int, capacity: int, strips: list[slice], dtype: DType) -> None:
         self.tables: list[Array] = [backend.empty((capacity, s.stop - s.start), dtype) for s in strips]
         self._slot_of = np.full(n_rows + 1, -1, np.int32)  # The last place stands for no row.
         self._row_in = np.full(capacity, n_rows)

@@ -73,9 +73,7 @@ class StripGram(Gram):
         rows, budget = self.layouts.rows[0, positions], self.budget.less(self._held_bytes)
         operator = WholeGram if fits_whole(self.kernel, len(rows), budget) else type(self)
         layouts = Layouts(np.array([0, len(rows)]), np.zeros((1, 1), int))
-        return operator(
-            self.source.take(rows), self.embedding.take(rows), layouts, budget, is_restricted=True
-        )
+        return operator(self.source.take(rows), self.embedding.take(rows), layouts, budget, is_restricted=True)
 
     @property
     def _held_bytes(self) -> int:
@@ -135,6 +133,7 @@ class CachedGram(StripGram):
             if hits.size:
                 backend.add_weighted_rows(hit_weights, table, slots, out)
             for tile_rows, tile_weights, first, part in tiles:
+                backend.stop_if_abandoned()
                 if first is None:
                     tile = backend.empty((len(tile_rows), len(strip)), dtype)
                 else:

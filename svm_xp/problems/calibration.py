@@ -18,8 +18,8 @@ from svm_xp.problems.waves import Wave
 from svm_xp.solver import Status
 
 N_FOLDS = 5
-# Two parameters fitted to thousands of values do not need each value to two digits.
-FOLD_TOL = 0.1
+# Two parameters fitted to thousands of values need each value only roughly.
+FOLD_TOL = 0.2
 
 
 class Calibrator:
@@ -33,9 +33,7 @@ class Calibrator:
         )
         self.parameters = np.tile([1.0, 0.0], (trainer.data.scheme.n_machines, 1))
 
-    def add_wave(
-        self, wave: Wave, gram: Gram, formulation: Formulation, machines: Machines, tol: float
-    ) -> None:
+    def add_wave(self, wave: Wave, gram: Gram, formulation: Formulation, machines: Machines, tol: float) -> None:
         """Solve the wave's folds as one batch, on its cache and from its solution."""
         scores, signs = np.zeros((2, len(wave.machines), gram.n_variables))
         fold_weights = self.weights * (self.fold_of != np.arange(N_FOLDS)[:, None])

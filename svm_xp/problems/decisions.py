@@ -48,9 +48,7 @@ class Decider:
         xp, parameters = self.xp, self.backend.array(model.calibration)
         odds = values * parameters[:, 0] + parameters[:, 1]
         if self.scheme.is_pairwise:
-            chances = self._couple(
-                xp.clip((1 + xp.tanh(odds / 2)) / 2, LEAST_PAIR_CHANCE, 1 - LEAST_PAIR_CHANCE)
-            )
+            chances = self._couple(xp.clip((1 + xp.tanh(odds / 2)) / 2, LEAST_PAIR_CHANCE, 1 - LEAST_PAIR_CHANCE))
         else:
             odds = xp.concat([xp.zeros_like(odds), odds], axis=1) if self.scheme.n_classes == 2 else odds
             chances = xp.exp(odds - xp.max(odds, axis=1, keepdims=True))

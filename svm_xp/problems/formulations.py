@@ -35,9 +35,7 @@ class Formulation(ABC):
         return Duals(linear, np.minimum(extent, 0), np.maximum(extent, 0), sums)
 
     @abstractmethod
-    def linear_and_sums(
-        self, signs: HostArray, targets: HostArray, bounds: HostArray
-    ) -> tuple[HostArray, HostArray]:
+    def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         """The linear term, and the one or two sums that stay fixed."""
 
     def start_from(self, coefficients: HostArray, duals: Duals) -> HostArray:
@@ -50,27 +48,21 @@ class Formulation(ABC):
 
 
 class CClassification(Formulation):
-    def linear_and_sums(
-        self, signs: HostArray, targets: HostArray, bounds: HostArray
-    ) -> tuple[HostArray, HostArray]:
+    def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         return signs, np.zeros((len(signs), 1))
 
 
 class EpsilonRegression(Formulation):
     variables_per_row = 2
 
-    def linear_and_sums(
-        self, signs: HostArray, targets: HostArray, bounds: HostArray
-    ) -> tuple[HostArray, HostArray]:
+    def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         return targets - self.epsilon * signs, np.zeros((len(signs), 1))
 
 
 class NuRegression(Formulation):
     variables_per_row = 2
 
-    def linear_and_sums(
-        self, signs: HostArray, targets: HostArray, bounds: HostArray
-    ) -> tuple[HostArray, HostArray]:
+    def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         each_side = self.nu * bounds.sum(axis=1) / 4  # Half of nu, and every row is counted twice.
         return targets, np.stack([each_side, -each_side], axis=1)
 
@@ -86,9 +78,7 @@ class Homogeneous(Formulation):
 
 
 class NuClassification(Homogeneous):
-    def linear_and_sums(
-        self, signs: HostArray, targets: HostArray, bounds: HostArray
-    ) -> tuple[HostArray, HostArray]:
+    def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         positive, negative = (np.sum(bounds * (signs == sign), axis=1) for sign in (1, -1))
         # A fold can have less of a class than the data for which nu was checked.
         each_side = np.minimum(self.nu * (positive + negative) / 2, np.minimum(positive, negative))
@@ -103,9 +93,7 @@ class NuClassification(Homogeneous):
 class OneClass(Homogeneous):
     zero_sum = False
 
-    def linear_and_sums(
-        self, signs: HostArray, targets: HostArray, bounds: HostArray
-    ) -> tuple[HostArray, HostArray]:
+    def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         return np.zeros_like(signs), self.nu * bounds.sum(axis=1, keepdims=True)
 
 

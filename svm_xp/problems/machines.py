@@ -65,5 +65,5 @@ class Machines:
         elif self.scheme.n_classes > 2:
             settled, intercept = absent, np.full(len(absent), NEVER_PREDICTED)
         else:
-            settled, intercept = absent.any(keepdims=True), np.where(absent[:1], 1.0, -1.0)
+            settled, intercept = absent[:1] | absent[1:], np.where(absent[:1], 1.0, -1.0)
         self.intercept[settled], self.divisor[settled], self.status[settled] = intercept[settled], 1, 0

@@ -34,6 +34,4 @@ class Model:
         slots, vectors = np.nonzero(self.dual_coef)
         classes = np.arange(self.scheme.n_classes).repeat(self.n_support)
         places = self.scheme.machines_by_slot[classes[vectors], slots], vectors
-        return sp.csr_array(
-            (self.dual_coef[slots, vectors], places), (len(self.intercept), len(self.support))
-        )
+        return sp.csr_array((self.dual_coef[slots, vectors], places), (len(self.intercept), len(self.support)))

@@ -47,14 +47,13 @@ class Expansion:
             self.strips.append((self.embedding.points.span(strip), pieces))
         if scheme.is_pairwise:
             first, second = scheme.pairs
-            self.halves = [
-                backend.array(c * scheme.n_slots + s) for c, s in ((first, second - 1), (second, first))
-            ]
+            self.halves = [backend.array(c * scheme.n_slots + s) for c, s in ((first, second - 1), (second, first))]
 
     def decisions(self, embedded: Embedding) -> Array:
         backend, xp, points = self.kernel.backend, self.kernel.backend.xp, embedded.points
         sums: list[Any] = [None] * self.n_groups
         for vectors, pieces in self.strips:
+            backend.stop_if_abandoned()
             entries = self.kernel.entries(points, vectors)
             for group, columns, coefficients in pieces:
                 part = entries[:, columns] @ coefficients
@@ -63,9 +62,7 @@ class Expansion:
             return sums[0] + self.intercept
         shape = len(points), self.model.scheme.n_slots
         table = xp.concat([backend.zeros(shape) if part is None else part for part in sums], axis=1)
-        return (
-            xp.take(table, self.halves[0], axis=1) + xp.take(table, self.halves[1], axis=1) + self.intercept
-        )
+        return xp.take(table, self.halves[0], axis=1) + xp.take(table, self.halves[1], axis=1) + self.intercept
 
     def errors(self, embedded: Embedding) -> Array:
         """Error bars for float32: the entries' random errors, and the rounding of their long sums."""
@@ -94,9 +91,7 @@ class Predictor:
             self._rows = model.support if vectors is None else np.arange(len(model.support))
             on_host = vectors is None or isinstance(vectors, list) or sp.issparse(vectors)
             self._vectors = vectors if on_host else backend.array(vectors, backend.real)
-            self.kernel = model.kernel.bind(
-                backend, home, self._vectors, self._rows, training=False, zero_sum=False
-            )
+            self.kernel = model.kernel.bind(backend, home, self._vectors, self._rows, training=False, zero_sum=False)
 
     def evaluate(self, X: Any, finish: Callable[[Array], Array], rows: HostArray | None = None) -> HostArray:
         """`finish` of the decision values in full precision, for all or some rows of `X`."""
@@ -134,6 +129,8 @@ class Predictor:
         work = n_rows * len(self._rows) * kernel.entry_nanoseconds
         if not kernel.may_use_float32 or work < MIN_NANOSECONDS_FOR_FLOAT32 or n_rows < 4 * SAMPLE_ROWS:
             return False
+        if self.model.scheme.n_machines > len(self._rows):  # The votes cost more than the kernel.
+            return False
         quick = self._expansion(kernel, xp.float32)
         if not (quick.embedding.suits_float32() and 1e-9 < np.abs(self.model.dual_coef).max() < 1e9):
             return False
@@ -145,9 +142,7 @@ class Predictor:
     def _decisions(self, X: Any, rows: HostArray) -> Array:
         backend, model = self.backend, self.model
         if self.kernel is not None:
-            return self._expansion(self.kernel, backend.real).decisions(
-                self.kernel.embed(X, rows, backend.real)
-            )
+            return self._expansion(self.kernel, backend.real).decisions(self.kernel.embed(X, rows, backend.real))
         sums = backend.zeros((len(rows), 1)) if model.coef is None else self._weight_vectors.times(X, rows)
         return sums + backend.array(model.intercept)
 
@@ -159,10 +154,7 @@ class Predictor:
     def _bands(self, n_rows: int) -> list[slice]:
         """Bands whose kernel tiles, and whose tables of class pairs, each stay within a tile."""
         vectors, tile = self.model.support_vectors, self.backend.tile_entries
-        width = max(
-            2 * self.model.scheme.n_machines,
-            getattr(vectors, "shape", (0, 0))[1] * (not sp.issparse(vectors)),
-        )
+        width = max(2 * self.model.scheme.n_machines, getattr(vectors, "shape", (0, 0))[1] * (not sp.issparse(vectors)))
         if self.kernel is None:
             return spans(n_rows, tile // 4 // width)
         return self.kernel.bands(n_rows, len(self._rows), longest=tile // width)

@@ -54,22 +54,16 @@ class Trainer:
         self.data, self.spec, self.kind, self.watcher = data, spec, kind, watcher
         self.limits = limits if watcher is None else replace(limits, report=watcher.report)
         has_features = isinstance(spec.name, str) and spec.name != "precomputed"
-        self.set = TrainingSet(
-            data.backend, data.X, data.labels, data.targets, weightings, merge=has_features
-        )
+        self.set = TrainingSet(data.backend, data.X, data.labels, data.targets, weightings, merge=has_features)
         self.merged_weightings = self.set.merge(weightings)
-        self.kernel = spec.bind(
-            data.backend, data.home, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum
-        )
+        self.kernel = spec.bind(data.backend, data.home, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
 
     def new_machines(self) -> Machines:
         return Machines(self.data.scheme, len(self.set.rows))
 
     def waves(self) -> Iterator[tuple[Wave, Gram]]:
         data, budget = self.data, self.limits.budget
-        for wave in plan_waves(
-            self.set.labels, data.scheme, self.kind.variables_per_row, self.kernel, budget
-        ):
+        for wave in plan_waves(self.set.labels, data.scheme, self.kind.variables_per_row, self.kernel, budget):
             source = Source(self.kernel, data.X, self.set.rows[wave.rows])
             whole = holds_whole(
                 self.kernel,
@@ -77,7 +71,8 @@ class Trainer:
                 data.scheme.n_machines if data.scheme.is_pairwise else 1,
                 budget,
             )
-            yield wave, make_gram(source, wave.layouts, budget, whole=whole)
+            # Once time is up, an operator that computes nothing in advance will do.
+            yield wave, make_gram(source, wave.layouts, budget, whole=whole and not self.limits.expired())
 
     def solve(
         self,
@@ -91,15 +86,10 @@ class Trainer:
         """Solve the wave under each row of merged `weights`, each from its table in `starts`."""
         n_problems, size = len(wave.machines) * len(weights), gram.n_variables
         few = n_problems * size * BYTES_PER_VARIABLE < 2**24
-        for part in spans(
-            n_problems, n_problems if few else max_variables(self.kernel, self.limits.budget) // size
-        ):
+        for part in spans(n_problems, n_problems if few else max_variables(self.kernel, self.limits.budget) // size):
             members, weightings = np.divmod(np.arange(part.start, part.stop), len(weights))
             layouts = wave.layout_of[members]
-            rows, slots = (
-                wave.rows[wave.layouts.rows[layouts]],
-                wave.slots[members].repeat(wave.layouts.width, 1),
-            )
+            rows, slots = (wave.rows[wave.layouts.rows[layouts]], wave.slots[members].repeat(wave.layouts.width, 1))
             signs = np.where(self.set.labels[rows] == wave.positive_class[members, None], 1.0, -1.0)
             if formulation.variables_per_row == 2:
                 signs[:, size // 2 :] = -1
@@ -114,15 +104,7 @@ class Trainer:
             solution = solve(duals, layouts, start, tol, gram, self.limits)
             margins = formulation.margins(solution)
             yield Solved(
-                weightings,
-                members,
-                wave.machines[members],
-                rows,
-                slots,
-                signs,
-                duals.linear,
-                solution,
-                margins,
+                weightings, members, wave.machines[members], rows, slots, signs, duals.linear, solution, margins
             )
 
     def model(self, machines: Machines, formulation: Formulation, weights: HostArray) -> Model:
@@ -131,9 +113,7 @@ class Trainer:
         absent = np.bincount(data.labels, weights, scheme.n_classes) == 0
         if absent.any():
             machines.rule_out(absent)
-        support, dual_coef = self.set.split(
-            machines.beta, np.minimum(formulation.bound * weights, LARGEST_BOUND)
-        )
+        support, dual_coef = self.set.split(machines.beta, np.minimum(formulation.bound * weights, LARGEST_BOUND))
         by_class = np.argsort(data.labels[support], kind="stable")
         support, dual_coef = support[by_class], np.ascontiguousarray(dual_coef[:, by_class])
         if (machines.divisor != 1).any():
@@ -150,11 +130,7 @@ class Trainer:
             steps=machines.steps,
             status=machines.status,
         )
-        return (
-            with_weight_vectors(model, self.kernel, data.X)
-            if isinstance(self.kernel, LinearKernel)
-            else model
-        )
+        return with_weight_vectors(model, self.kernel, data.X) if isinstance(self.kernel, LinearKernel) else model
 
     def _rows_of_data(self, rows: HostArray) -> Any:
         data = self.data

@@ -19,14 +19,7 @@ class TrainingSet:
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        X: Any,
-        labels: HostArray,
-        targets: HostArray,
-        weightings: HostArray,
-        *,
-        merge: bool,
+        self, backend: Backend, X: Any, labels: HostArray, targets: HostArray, weightings: HostArray, *, merge: bool
     ) -> None:
         weights = weightings.max(axis=0)
         used = np.flatnonzero(weights)

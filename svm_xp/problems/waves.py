@@ -30,9 +30,7 @@ def max_variables(kernel: Kernel, budget: Budget) -> int:
     return budget.allow(2 * kernel.backend.tile_entries * BYTES_PER_VARIABLE, 1 / 2) // BYTES_PER_VARIABLE
 
 
-def plan_waves(
-    labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget
-) -> Iterator[Wave]:
+def plan_waves(labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget) -> Iterator[Wave]:
     """`labels` are sorted. A class without rows is in no machine."""
     starts = np.searchsorted(labels, np.arange(scheme.n_classes + 1))
     sizes = starts[1:] - starts[:-1]
@@ -42,12 +40,7 @@ def plan_waves(
         machines = present if scheme.n_classes > 2 else np.zeros(1, int)
         positive = present if scheme.n_classes > 2 else np.array([scheme.n_classes - 1])
         yield Wave(
-            np.arange(len(labels)),
-            layouts,
-            machines,
-            0 * machines,
-            positive,
-            machines[:, None].repeat(copies, 1),
+            np.arange(len(labels)), layouts, machines, 0 * machines, positive, machines[:, None].repeat(copies, 1)
         )
         return
     groups = _group_classes(present, sizes, kernel, budget)

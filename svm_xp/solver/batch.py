@@ -61,15 +61,11 @@ class Batch:
         self.upload()
 
     def upload(self) -> None:
-        self.iterate = Iterate(
-            *(self.backend.array(array.copy()) for array in self.state.iterate(self.problems))
-        )
+        self.iterate = Iterate(*(self.backend.array(array.copy()) for array in self.state.iterate(self.problems)))
 
     def download(self, members: HostArray) -> None:
         """Write these problems' gradients to the state, which has their `beta` already."""
-        self.state.gradient[self.problems[members]] = to_host(
-            self.backend.take(self.iterate.gradient, members)
-        )
+        self.state.gradient[self.problems[members]] = to_host(self.backend.take(self.iterate.gradient, members))
 
     def keep_only(self, going_on: HostArray) -> None:
         if going_on.all():
@@ -105,8 +101,9 @@ class Batch:
         def step(part: slice) -> tuple[Array, Array]:
             block = self.gram.block(self.state.layouts[self.problems[part]], chosen.positions[part, :])
             gradient = xp.astype(chosen.gradient[part, :], block.dtype, copy=False)
-            box = (array[part, :] for array in (chosen.beta, chosen.lower, chosen.upper))
-            return backend.pair_steps(Blocks(block, gradient, *box, target[part], max_steps[part], self.n_groups))
+            beta, lower, upper = chosen.beta[part, :], chosen.lower[part, :], chosen.upper[part, :]
+            blocks = Blocks(block, gradient, beta, lower, upper, target[part], max_steps[part], self.n_groups)
+            return backend.pair_steps(blocks)
 
         beta, steps = self._in_parts(step, self._parts(size**2))
         self._accept(chosen, beta)

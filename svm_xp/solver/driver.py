@@ -20,6 +20,7 @@ from svm_xp.solver.state import State
 # A verified gap may be this far over tol: the descent met tol, and the error was within bounds.
 VERIFIED_SLACK = 1.25
 MAX_STRIKES = 3
+ALLOWANCE_GROWTH = 4
 # Under this scale of the gradient, tol shrinks with it, in a few stages.
 SMALL_SCALE, NEGLIGIBLE_SCALE, MAX_TIGHTENINGS = 0.3, 1e-6, 4
 # The effort for each variable before slow progress counts as none. Ordinary problems take 1 to 30.
@@ -52,14 +53,9 @@ def _initial_state(
 ) -> State:
     if not gram.is_precise and not _suits_float32(duals):
         gram.promote()
-    if start is not None:
-        beta = duals.nearest_feasible(start)
-    else:
-        beta = first_guess(duals, layouts, gram, limits) if duals.sums.any() else np.zeros_like(duals.linear)
+    beta = first_guess(duals, layouts, start, gram, limits)
     if gram.backend.host_real != np.float64:  # The host must agree on who is at a bound.
-        lower, upper, beta = (
-            a.astype(np.float32).astype(np.float64) for a in (duals.lower, duals.upper, beta)
-        )
+        lower, upper, beta = (a.astype(np.float32).astype(np.float64) for a in (duals.lower, duals.upper, beta))
         duals = duals._replace(lower=lower, upper=upper)
     state = State(duals, layouts, beta, np.full(len(beta), tol))
     state.allowance[:] = shortcut.break_even_effort(gram)
@@ -83,7 +79,7 @@ class Judge:
         count = len(state.beta)
         self.strikes = np.zeros(count, int)
         self.least_verified_gap = np.full(count, np.inf)
-        self.earlier_gaps = np.full((count, 2), np.inf)  # The least gap one and two allowances ago.
+        self.earlier_least_gap = np.full(count, np.inf)  # When the last allowance ran out.
         self.is_homogeneous = not state.duals.linear.any()
         self.tightenings = np.zeros(count, int)
         self.shortcuts_left = np.full(count, shortcut.MAX_ATTEMPTS)
@@ -113,15 +109,18 @@ class Judge:
 
     def review_crawling(self, problems: HostArray) -> None:
         state, gram = self.state, self.gram
-        state.allowance[problems] = 4 * state.effort[problems]
-        slow = ~(state.least_gap[problems] < self.earlier_gaps[problems, 1] / 2)
-        self.earlier_gaps[problems] = np.stack([state.least_gap[problems], self.earlier_gaps[problems, 0]], 1)
+        state.allowance[problems] = ALLOWANCE_GROWTH * state.effort[problems]
+        self.verifier.verify(problems, recompute=False)  # It may be crawling under its resolution.
+        slow = ~(state.least_gap < self.earlier_least_gap / 2)[problems]
+        self.earlier_least_gap[problems] = state.least_gap[problems]
 
         hopeful = problems[self.shortcuts_left[problems] > 0]
         outcomes = shortcut.attempt(state, hopeful, gram, self.limits)
         self.shortcuts_left[hopeful[outcomes == shortcut.Outcome.TAKEN]] -= 1
         self.shortcuts_left[hopeful[outcomes == shortcut.Outcome.NEVER]] = 0
-        slow &= ~np.isin(problems, hopeful) & (state.effort[problems] > PATIENCE * gram.n_variables)
+        slow &= ~np.isin(problems, hopeful[outcomes != shortcut.Outcome.NEVER]) & (
+            state.effort[problems] > PATIENCE * gram.n_variables
+        )
         self._give_up(problems[slow], Status.STALLED)
 
     def _tighten(self, problems: HostArray) -> None:
@@ -136,9 +135,7 @@ class Judge:
         # Where the optimum is the zero function, the scale falls with the gap for ever.
         reach = np.abs(state.duals.sums[problems]).sum(axis=1) * self.gram.typical_noise**2
         wanted = np.maximum(wanted, self.tol * NEGLIGIBLE_SCALE * np.minimum(reach, 1))
-        again = (state.gap[problems] > VERIFIED_SLACK * wanted) & (
-            self.tightenings[problems] < MAX_TIGHTENINGS
-        )
+        again = (state.gap[problems] > VERIFIED_SLACK * wanted) & (self.tightenings[problems] < MAX_TIGHTENINGS)
         problems = problems[again]
         state.status[problems], state.tol[problems] = Status.OPEN, wanted[again]
         self.tightenings[problems] += 1

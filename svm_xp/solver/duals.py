@@ -1,5 +1,6 @@
 """What the solver takes and what it returns. Each array has a row for each problem."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -23,6 +24,10 @@ class Duals(NamedTuple):
 
     def select(self, problems: HostArray) -> "Duals":
         return Duals(*(array[problems] for array in self))
+
+    def rearranged(self, change: Callable[[HostArray], HostArray]) -> "Duals":
+        """With `change` made to the variables, such as a choice or an order of them."""
+        return Duals(change(self.linear), change(self.lower), change(self.upper), self.sums)
 
     def nearest_feasible(self, beta: HostArray) -> HostArray:
         """Clip `beta`, then restore each sum with the free variables, or else with few others."""

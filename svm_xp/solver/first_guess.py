@@ -1,8 +1,4 @@
-"""A start for the duals in which zero is infeasible: the nu forms.
-
-Their start must put a share `nu` of the variables at a bound, and each wrong choice costs two
-kernel rows: one to bring it in, one to take it out. A sample's solution tells the likely ones.
-"""
+"""Find a good start by solving a small part of the dual roughly, where rounds are cheap."""
 
 from dataclasses import replace
 
@@ -16,40 +12,59 @@ from svm_xp.solver.limits import Limits
 from svm_xp.solver.rounds import descend
 from svm_xp.solver.state import State
 
-SAMPLE_STRIDE = 8
 MIN_VARIABLES = 4000
-SAMPLE_TOL = 0.01
-SAMPLE_EFFORT = 5  # For each variable of the sample.
+PART = 8  # The whole is at least this many times as large.
+ROUGH_TOL = 0.05
+ROUGH_EFFORT = 5  # For each variable of the part.
 
 
-def first_guess(duals: Duals, layouts: HostArray, gram: Gram, limits: Limits) -> HostArray:
-    zeros = np.zeros_like(duals.linear)
-    if len(gram.layouts.rows) > 1 or gram.n_variables < MIN_VARIABLES or limits.max_steps < gram.n_variables:
-        return duals.nearest_feasible(zeros)
-    positions = np.arange(0, gram.n_variables, SAMPLE_STRIDE)
-    beta = _solve_sample(_sample(duals, positions), layouts, gram.restricted(positions), limits)
+def first_guess(duals: Duals, layouts: HostArray, start: HostArray | None, gram: Gram, limits: Limits) -> HostArray:
+    """A feasible `beta`. Its pair steps are not counted, so none are taken under a limit on them."""
+    if start is None and not duals.sums.any():
+        return np.zeros_like(duals.linear)
+    is_large = gram.n_variables >= MIN_VARIABLES and gram.n_variables > gram.working_set_size
+    if not is_large or len(gram.layouts.rows) > 1 or limits.max_steps < ROUGH_EFFORT * gram.n_variables:
+        return duals.nearest_feasible(np.zeros_like(duals.linear) if start is None else start)
+    if start is None:
+        return _from_a_sample(duals, layouts, gram, limits)
+    # After new bounds or a new kernel, a start is a wild function, which its own support vectors can mostly calm.
+    beta = duals.nearest_feasible(start)
+    support = np.flatnonzero(beta.any(axis=0))
+    if 2 <= len(support) * PART <= gram.n_variables:
+        beta[:, support] = _solve_roughly(
+            _part(duals, support), layouts, beta[:, support], gram.restricted(support), limits
+        )
+    return beta
+
+
+def _from_a_sample(duals: Duals, layouts: HostArray, gram: Gram, limits: Limits) -> HostArray:
+    """For the nu forms, whose start must put a share `nu` of the variables at a bound.
+
+    Each wrong choice costs two kernel rows: one to bring it in, and one to take it out.
+    """
+    positions = np.arange(0, gram.n_variables, PART)
+    groups = np.array([in_group(duals.upper, group, duals.n_groups) for group in range(duals.n_groups)])
+    room = groups * (duals.upper - duals.lower)
+    share = np.nan_to_num(room[:, :, positions].sum(axis=2) / room.sum(axis=2)).T
+    sample = _part(duals, positions)._replace(sums=duals.sums * share)
+    beta = sample.nearest_feasible(np.zeros_like(sample.linear))
+    beta = _solve_roughly(sample, layouts, beta, gram.restricted(positions), limits)
     gradient = duals.linear - to_host(gram.product(layouts, np.broadcast_to(positions, beta.shape), beta))
 
     # Fill first the variables that the sample's model would push furthest from zero.
     order = np.argsort(np.where(duals.upper > 0, -gradient, gradient), axis=1)
-    ordered = Duals(*(np.take_along_axis(array, order, axis=1) for array in duals[:3]), duals.sums)
-    return np.take_along_axis(ordered.nearest_feasible(zeros), np.argsort(order, axis=1), axis=1)
+    ordered = duals.rearranged(lambda array: np.take_along_axis(array, order, axis=1))
+    return np.take_along_axis(ordered.nearest_feasible(np.zeros_like(gradient)), np.argsort(order, axis=1), axis=1)
 
 
-def _sample(duals: Duals, positions: HostArray) -> Duals:
-    """The dual on some variables, whose sums shrink with their room."""
-    members = np.array([in_group(duals.upper, group, duals.n_groups) for group in range(duals.n_groups)])
-    room = members * (duals.upper - duals.lower)
-    share = np.nan_to_num(room[:, :, positions].sum(axis=2) / room.sum(axis=2)).T
-    return Duals(*(np.ascontiguousarray(array[:, positions]) for array in duals[:3]), duals.sums * share)
+def _part(duals: Duals, positions: HostArray) -> Duals:
+    return duals.rearranged(lambda array: array.take(positions, axis=1))
 
 
-def _solve_sample(duals: Duals, layouts: HostArray, gram: Gram, limits: Limits) -> HostArray:
+def _solve_roughly(duals: Duals, layouts: HostArray, beta: HostArray, gram: Gram, limits: Limits) -> HostArray:
     problems = np.arange(len(layouts))
-    state = State(
-        duals, layouts, duals.nearest_feasible(np.zeros_like(duals.linear)), np.full(len(layouts), SAMPLE_TOL)
-    )
-    state.allowance[:] = SAMPLE_EFFORT * gram.n_variables
+    state = State(duals, layouts, np.ascontiguousarray(beta), np.full(len(layouts), ROUGH_TOL))
+    state.allowance[:] = ROUGH_EFFORT * gram.n_variables
     state.restart_gradient(problems, gram, limits)
     descend(state, problems, gram, replace(limits, report=None))
     return state.beta

@@ -27,9 +27,7 @@ class Point(NamedTuple):
     levels: Array  # The sums' multipliers.
 
 
-def interior_point(
-    factor: Array, duals: Duals, beta: HostArray, backend: Backend, limits: Limits
-) -> HostArray | None:
+def interior_point(factor: Array, duals: Duals, beta: HostArray, backend: Backend, limits: Limits) -> HostArray | None:
     """A feasible point near the optimum, on its bounds exactly, if it is better than `beta`."""
     problem = LowRankDual(factor, duals, backend)
     point = problem.centre()
@@ -151,9 +149,7 @@ class NewtonSystem:
 
     def solve(self, slope: Array, missing: Array) -> tuple[Array, Array]:
         problem, backend, xp = self.problem, self.problem.backend, self.problem.xp
-        totals = xp.concat([backend.zeros((problem.rank,)), missing]) - problem.rows @ (
-            slope * self.compliance
-        )
+        totals = xp.concat([backend.zeros((problem.rank,)), missing]) - problem.rows @ (slope * self.compliance)
         right_side = to_host(xp.concat([slope[self.soft[0, :]], totals]))
         solution = backend.array(lapack.dgetrs(self.lu, self.pivots, right_side)[0])
         soft_change, weights = solution[: self.soft.shape[1]], solution[self.soft.shape[1] :]
@@ -162,6 +158,4 @@ class NewtonSystem:
 
     def _with_soft(self, values: Array, soft_values: Array) -> Array:
         backend = self.problem.backend
-        return backend.put(values[None, :], backend.each_row(self.soft), self.soft, soft_values[None, :])[
-            0, :
-        ]
+        return backend.put(values[None, :], backend.each_row(self.soft), self.soft, soft_values[None, :])[0, :]

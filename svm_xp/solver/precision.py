@@ -22,9 +22,7 @@ SAMPLED_PROBLEMS, SAMPLED_VARIABLES = 2, 32
 ENOUGH_TO_TRUST = 256
 
 
-def record_changes(
-    state: State, problems: HostArray, positions: HostArray, changes: HostArray, gram: Gram
-) -> None:
+def record_changes(state: State, problems: HostArray, positions: HostArray, changes: HostArray, gram: Gram) -> None:
     weighted = changes * gram.noise[gram.layouts.rows[state.layouts[problems, None], positions]]
     state.path[problems] += np.vecdot(weighted, weighted)
 
@@ -47,7 +45,8 @@ class Verifier:
             raise overflow_error()
         noise = gram.noise[gram.layouts.rows[state.layouts[problems]]]
         floor = self._account_for_movement(problems, noise)
-        state.resolution[problems] = floor.min(axis=1)
+        sample = np.sort(floor[:, :: 1 + floor.shape[1] // 32])
+        state.resolution[problems] = sample[:, sample.shape[1] // 2]
         if recompute and not (self.confirmed or gram.is_precise):
             self._recompute(problems, self._sample(problems, noise), floor)
             self.confirmed = True
@@ -66,7 +65,7 @@ class Verifier:
             self._recompute(problems, suspects, floor)
         bars += floor
         widened = [end + bars for end in ends]
-        state.worst_gap[problems] = np.maximum(kkt_gap(steepest(widened, np), np), state.resolution[problems])
+        state.worst_gap[problems] = np.maximum(kkt_gap(steepest(widened, np), np), floor.min(axis=1))
 
     def _account_for_movement(self, problems: HostArray, noise: HostArray) -> HostArray:
         """Add the drift since the last call. Return the error that recomputing would leave."""
@@ -106,9 +105,7 @@ class Verifier:
             rows = np.flatnonzero(involved & (state.layouts[problems] == layout))
             positions = np.flatnonzero(chosen[rows].any(axis=0))
             places = np.ix_(problems[rows], positions)
-            exact = state.duals.linear[places] - gram.exact_product(
-                layout, state.beta[problems[rows]], positions
-            )
+            exact = state.duals.linear[places] - gram.exact_product(layout, state.beta[problems[rows]], positions)
             errors = np.abs(exact - state.gradient[places]) - SAFETY * floor[np.ix_(rows, positions)]
             drift = state.drift[places]
             state.gradient[places], state.drift[places] = exact, 0

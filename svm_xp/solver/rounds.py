@@ -15,6 +15,7 @@ from svm_xp.solver.state import State
 
 # Within this factor of its goal, a problem may be done after any round.
 NEAR_GOAL = 5
+ROUND_SECONDS = 3e-4  # The modelled cost of a round's array calls, charged as effort.
 MIN_SHARED_SIZE = 896
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128
 
@@ -29,9 +30,7 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
         if may_be_done:  # Otherwise the gap is left to come with the round's one read.
             state.gap[batch.problems] = batch.gap()
         goal, steps_left = precision.goal(state, gram), state.steps_left(limits)
-        batch.keep_only(
-            ((state.gap > goal) & (steps_left > 0) & ~state.idle)[batch.problems] & (not limits.expired())
-        )
+        batch.keep_only(((state.gap > goal) & (steps_left > 0) & ~state.idle)[batch.problems] & (not limits.expired()))
         if not (problems := batch.problems).size:
             return
 
@@ -67,12 +66,12 @@ def _plan_working_set(state: State, problems: HostArray, last: Round | None, gra
 
 def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostArray:
     """Bring the host's record up to date, and return the changes to `beta`."""
-    places = problems[:, None], done.positions
+    places, size = (problems[:, None], done.positions), done.positions.shape[1]
     changes = done.beta - state.beta[places]
     state.beta[places], state.gap[problems] = done.beta, done.gap_before
     state.least_gap[problems] = np.minimum(state.least_gap[problems], done.gap_before)
     state.steps[problems] += done.steps
-    state.effort[problems] += done.steps + done.positions.shape[1]
+    state.effort[problems] += done.steps + size + int(ROUND_SECONDS / len(problems) / gram.backend.step_seconds(size))
     state.idle[problems] = ~changes.any(axis=1)
     precision.record_changes(state, problems, done.positions, changes, gram)
     if gram.working_set_size < gram.n_variables:

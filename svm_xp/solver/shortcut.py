@@ -38,11 +38,10 @@ def attempt(state: State, problems: HostArray, gram: Gram, limits: Limits) -> Ho
     outcomes = np.array([outcome for outcome, _ in results], int)
     for problem, (_, beta) in zip(problems, results, strict=True):
         if beta is not None:
-            state.beta[problem] = beta
-    if (taken := problems[outcomes == Outcome.TAKEN]).size:
+            state.beta[problem], state.worst_gap[problem] = beta, np.inf
+    if (outcomes == Outcome.TAKEN).any():
         gram.promote()  # A problem this hard has no use for float32.
         state.restart_gradient(np.flatnonzero(state.status < 0), gram, limits)
-        state.least_gap[taken] = np.inf
     return outcomes
 
 
@@ -67,13 +66,13 @@ def _attempt_one(state: State, problem: int, gram: Gram, limits: Limits) -> tupl
     if not ranks.size:
         return Outcome.NEVER, None
     paid = _seconds(len(movable), ranks) <= state.effort[problem] * _seconds_per_effort(gram)
-    max_rank = max(np.count_nonzero(paid), min(FIRST_RANK, ranks[-1]))
+    max_rank = max(int(paid.sum()), min(FIRST_RANK, len(ranks)))
 
     max_error = 0.01 * state.tol[problem] / (duals.upper - duals.lower).max()
     factor = low_rank_factor(gram, gram.layouts.rows[state.layouts[problem], movable], max_rank, max_error)
     if factor is None:
         return Outcome.NEVER if max_rank == ranks[-1] else Outcome.LATER, None
-    part = duals._replace(**{name: getattr(duals, name)[:, movable] for name in ("linear", "lower", "upper")})
+    part = duals.rearranged(lambda array: array[:, movable])
     found = interior_point(factor, part, state.beta[problem, movable], gram.backend, limits)
     if found is None:
         return Outcome.NEVER, None

@@ -26,8 +26,9 @@ REDUCTION = 0.003
 def is_due(effort: HostArray, n_violators: HostArray, gram: Gram) -> bool:
     if gram.working_set_size == gram.n_variables or len(gram.layouts.rows) > 1:
         return False
+    # The problems of a batch share one inner dual, and each brings violators of its own.
     is_slow = len(effort) > 1 or effort[0] > DUE_AFTER_EFFORT * gram.layouts.width
-    return is_slow and _could_pay(n_violators.max(), gram)
+    return is_slow and _could_pay(n_violators.max() * len(effort) ** 0.5, gram)
 
 
 def active_positions(state: State, problems: HostArray, gram: Gram) -> HostArray | None:
@@ -35,10 +36,8 @@ def active_positions(state: State, problems: HostArray, gram: Gram) -> HostArray
     iterate, n_groups = state.iterate(problems), state.duals.n_groups
     ends, level = iterate.ends(n_groups, np), levels(iterate, n_groups)
     state.gap[problems] = kkt_gap(steepest(ends, np), np)
-    violation = np.max(
-        [end - (-1) ** side * level[:, [side // 2]] for side, end in enumerate(ends)], axis=(0, 1)
-    )
-    n_violators = np.count_nonzero(violation >= 0)
+    violation = np.max([end - (-1) ** side * level[:, [side // 2]] for side, end in enumerate(ends)], axis=(0, 1))
+    n_violators = int(np.count_nonzero(violation >= 0))
     if not _could_pay(n_violators, gram) or not (state.gap > precision.goal(state, gram))[problems].any():
         return None
     return np.sort(np.argpartition(violation, -_size(n_violators))[-_size(n_violators) :])
@@ -51,9 +50,7 @@ def inner_state(state: State, problems: HostArray, positions: HostArray, gram: G
     tol = np.maximum(0.8 * precision.goal(state, gram), REDUCTION * state.gap)[problems]
     inner = State(part, state.layouts[problems], state.beta[places], tol)
     inner.wild_gap = state.wild_gap
-    inner.steps, inner.effort, inner.allowance = (
-        a[problems] for a in (state.steps, state.effort, state.allowance)
-    )
+    inner.steps, inner.effort, inner.allowance = (a[problems] for a in (state.steps, state.effort, state.allowance))
     return inner
 
 

@@ -30,7 +30,7 @@ class State:
         self.idle = np.zeros(count, bool)  # The last round changed nothing.
         # How the gradient may have drifted from its exact value: see `precision`.
         self.path = np.zeros(count)
-        self.resolution = np.zeros(count)  # The least error that full precision leaves.
+        self.resolution = np.zeros(count)  # The typical error that full precision leaves.
         self.checked_beta = np.zeros_like(beta)
         self.drift = np.zeros_like(beta)
 

@@ -82,9 +82,7 @@ class Selector:
         backend, xp = self.backend, self.xp
         each, ceiling = backend.each_row(ends[0]), self._tiny * self._luck
         if claims is not None:
-            draws = xp.count_nonzero(claims.strength > 0, axis=1, keepdims=True) < round(
-                DRAW_BELOW_FREE_SHARE * size
-            )
+            draws = xp.count_nonzero(claims.strength > 0, axis=1, keepdims=True) < round(DRAW_BELOW_FREE_SHARE * size)
             ceiling = xp.where(draws, ceiling, xp.inf)
         floor = -self._huge * self._luck  # One that cannot move still ranks above one already chosen.
 
@@ -95,9 +93,7 @@ class Selector:
             scores = backend.put(scores, each, xp.argmax(end, axis=1, keepdims=True), self._infinity)
             if claims is not None:
                 positions, strength = (array[:, number :: len(ends)] for array in claims)
-                scores = backend.put(
-                    scores, each, positions, xp.where(strength > 0, xp.inf, scores[each, positions])
-                )
+                scores = backend.put(scores, each, positions, xp.where(strength > 0, xp.inf, scores[each, positions]))
             for taken in chosen:
                 scores = backend.put(scores, each, taken, -self._infinity)
             chosen.append(backend.top_k(scores, size // len(ends)))

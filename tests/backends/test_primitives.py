@@ -30,8 +30,7 @@ def test_exp_over_its_whole_range(library, dtype):
     backend.apply("exp", tile)
     expected = np.exp(arguments.astype(dtype).astype(float))
     assert np.all(
-        np.abs(to_host(tile) - expected)
-        <= 3 * np.finfo(dtype).eps * expected * (1 - np.maximum(arguments, -99))
+        np.abs(to_host(tile) - expected) <= 3 * np.finfo(dtype).eps * expected * (1 - np.maximum(arguments, -99))
     )
 
 
@@ -54,9 +53,7 @@ def test_weighted_rows(library, dtype, rng, n_rows, width):
     backend, table, rows = library.backend, rng.normal(size=(50, width)), rng.integers(50, size=n_rows)
     weights = rng.normal(size=(3, n_rows)) * (rng.random((3, n_rows)) < [[1], [0.3], [0]])
     out = upload(backend, np.ones((3, width)), "float64")
-    backend.add_weighted_rows(
-        upload(backend, weights, dtype), upload(backend, table, dtype), backend.array(rows), out
-    )
+    backend.add_weighted_rows(upload(backend, weights, dtype), upload(backend, table, dtype), backend.array(rows), out)
     assert_close(out, 1 + weights @ table[rows], dtype, n_rows**0.5)
 
 
@@ -76,9 +73,7 @@ def test_sparse_product(library, dtype, rng, height, width):
     matrix.indptr = matrix.indptr.astype(np.int64)
     left, right = rng.integers(200, size=height), rng.integers(200, size=width)
     out = upload(library.backend, np.full((height, width), np.nan), dtype)
-    library.backend.sparse_product_into(
-        SparseRows(matrix, offsets, left), SparseRows(matrix, offsets, right), out
-    )
+    library.backend.sparse_product_into(SparseRows(matrix, offsets, left), SparseRows(matrix, offsets, right), out)
     assert_close(out, dense[left] @ dense[right].T + offsets[left, None] + offsets[right], dtype)
 
 

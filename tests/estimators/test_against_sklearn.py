@@ -35,9 +35,7 @@ CHECKED = [getattr(svm_xp, name)(tol=1e-10) for name in ESTIMATORS if name != "N
 def expected_failures(estimator):
     equivalence = [f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse")]
     if getattr(estimator, "probability", False):
-        return dict.fromkeys(
-            equivalence, "calibration folds are drawn over rows, so repeating a row changes them"
-        )
+        return dict.fromkeys(equivalence, "calibration folds are drawn over rows, so repeating a row changes them")
     if isinstance(estimator, svm_xp.OneClassSVM):
         return dict.fromkeys(equivalence, "it compares the labels of rows that lie exactly on the boundary")
     if isinstance(estimator, svm_xp.NuSVC):
@@ -85,9 +83,7 @@ def test_the_objective_is_scikit_learns():
 @pytest.mark.parametrize("break_ties", [False, True])
 def test_votes_and_class_scores_are_scikit_learns(break_ties):
     (X, y), grid = blobs(200, 5), np.random.default_rng(0).normal(size=(4000, 4)) * 2
-    ours, theirs = (
-        lib.SVC(tol=1e-8, break_ties=break_ties, class_weight={0: 2}).fit(X, y) for lib in (svm_xp, svm)
-    )
+    ours, theirs = (lib.SVC(tol=1e-8, break_ties=break_ties, class_weight={0: 2}).fit(X, y) for lib in (svm_xp, svm))
     assert_array_equal(ours.predict(grid), theirs.predict(grid))
     assert_allclose(ours.decision_function(grid), theirs.decision_function(grid), atol=1e-4)
 
@@ -100,9 +96,7 @@ def test_the_defaults_are_scikit_learns(name):
 
 @pytest.mark.parametrize("params", [{"gamma": "auto"}, {"gamma": 8, "multiclass": "ovr"}])
 def test_published_iris_result(params):
-    X, X_test, y, y_test = train_test_split(
-        *datasets.load_iris(return_X_y=True), test_size=0.3, random_state=2022
-    )
+    X, X_test, y, y_test = train_test_split(*datasets.load_iris(return_X_y=True), test_size=0.3, random_state=2022)
     assert make_pipeline(StandardScaler(), svm_xp.SVC(**params)).fit(X, y).score(X_test, y_test) == 44 / 45
 
 
@@ -115,13 +109,9 @@ def test_published_iris_result(params):
     ],
 )
 def test_published_results_of_hsu_chang_and_lin(name, tuned, correct):
-    X, y, X_test, y_test = datasets.load_svmlight_files(
-        [DATA / "libsvm" / f"{name}{end}" for end in ("", ".t")]
-    )
+    X, y, X_test, y_test = datasets.load_svmlight_files([DATA / "libsvm" / f"{name}{end}" for end in ("", ".t")])
     models = [svm_xp.SVC(gamma="auto")]
-    models += [
-        make_pipeline(MinMaxScaler((-1, 1)), svm_xp.SVC(**params)) for params in ({"gamma": "auto"}, tuned)
-    ]
+    models += [make_pipeline(MinMaxScaler((-1, 1)), svm_xp.SVC(**params)) for params in ({"gamma": "auto"}, tuned)]
     for model, published in zip(models, correct, strict=True):
         margins = model.fit(X.toarray(), y).decision_function(X_test.toarray()) * np.where(y_test > 0, 1, -1)
         # One row of svmguide1 is 0.0002 from the boundary, and LIBSVM's own count changes with tol.
@@ -132,9 +122,7 @@ def test_published_results_of_hsu_chang_and_lin(name, tuned, correct):
 @pytest.mark.parametrize(
     "wrap",
     [
-        lambda model: GridSearchCV(
-            make_pipeline(StandardScaler(), model), {"standardscaler__with_std": [True, False]}
-        ),
+        lambda model: GridSearchCV(make_pipeline(StandardScaler(), model), {"standardscaler__with_std": [True, False]}),
         lambda model: CalibratedClassifierCV(model, ensemble=False),
         lambda model: BaggingClassifier(model, n_estimators=3, random_state=0),
         lambda model: RFE(model.set_params(kernel="linear"), n_features_to_select=3),
@@ -168,8 +156,6 @@ def test_supplied_kernels_cross_validate_like_the_built_in_one(name):
     X, y = blobs(90, 3)
     make = getattr(svm_xp, name)
     expected = cross_val_score(make(kernel="poly", degree=2, gamma=1.0, coef0=1, tol=1e-7), X, y)
-    assert_allclose(
-        cross_val_score(make(kernel="precomputed", tol=1e-7), (X @ X.T + 1) ** 2, y), expected, atol=1e-4
-    )
+    assert_allclose(cross_val_score(make(kernel="precomputed", tol=1e-7), (X @ X.T + 1) ** 2, y), expected, atol=1e-4)
     supplied = make(kernel=lambda A, B: ((A @ B.T).toarray() + 1) ** 2, tol=1e-7)
     assert_allclose(cross_val_score(supplied, sp.csr_array(X), y), expected, atol=1e-4)

@@ -45,14 +45,8 @@ FORMS = {
     "strided": lambda X: X.repeat(2, axis=1)[::-1][::-1, ::2],
     "read-only": read_only,
     "untidy csr": untidy_csr,
-    **{
-        dtype: lambda X, dtype=dtype: X.astype(dtype)
-        for dtype in ("uint8", "int64", "float16", ">f8", "object")
-    },
-    **{
-        form.__name__: form
-        for form in (sp.csr_array, sp.csc_matrix, sp.coo_array, sp.lil_matrix, sp.dok_array)
-    },
+    **{dtype: lambda X, dtype=dtype: X.astype(dtype) for dtype in ("uint8", "int64", "float16", ">f8", "object")},
+    **{form.__name__: form for form in (sp.csr_array, sp.csc_matrix, sp.coo_array, sp.lil_matrix, sp.dok_array)},
 }
 
 
@@ -61,9 +55,7 @@ FORMS = {
 def test_every_form_of_X(form, kernel):
     data = FORMS[form](X)
     before = pickle.dumps(vars(data) if form == "untidy csr" else 0), copy.deepcopy(data)
-    clean, model = (
-        svm_xp.SVC(kernel=kernel, tol=1e-7, decision_function_shape="ovo").fit(a, y) for a in (X, data)
-    )
+    clean, model = (svm_xp.SVC(kernel=kernel, tol=1e-7, decision_function_shape="ovo").fit(a, y) for a in (X, data))
     assert_allclose(model.decision_function(data), clean.decision_function(X), atol=1e-4)
     assert hasattr(model, "feature_names_in_") == (form in ("pandas", "polars"))
     if not hasattr(model, "feature_names_in_"):
@@ -75,9 +67,7 @@ def test_every_form_of_X(form, kernel):
 def test_boolean_and_memory_mapped_data(tmp_path):
     np.save(tmp_path / "X.npy", X > 1)
     mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
-    assert_array_equal(
-        svm_xp.SVR().fit(mapped, y).predict(mapped), svm_xp.SVR().fit(1.0 * (X > 1), y).predict(X > 1)
-    )
+    assert_array_equal(svm_xp.SVR().fit(mapped, y).predict(mapped), svm_xp.SVR().fit(1.0 * (X > 1), y).predict(X > 1))
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)
@@ -105,10 +95,7 @@ def test_mostly_zero_dense_data_and_unseen_columns():
     model = svm_xp.SVC(gamma=0.1).fit(dense, labels)
     oracle.assert_optimal(model, dense, labels)
     dense[:, -1] = 2
-    expected = (
-        oracle.kernel_matrix(model, dense, model.support_vectors_, 0.1) @ model.dual_coef_[0]
-        + model.intercept_
-    )
+    expected = oracle.kernel_matrix(model, dense, model.support_vectors_, 0.1) @ model.dual_coef_[0] + model.intercept_
     assert_allclose(model.decision_function(sp.csr_array(dense)), expected, atol=1e-9)
     assert_array_equal(model.predict(dense), expected > 0)
 
@@ -137,9 +124,7 @@ def test_a_callable_kernel_gets_tiles_of_the_callers_arrays(library, as_if_large
     expected = svm_xp.SVC(kernel="linear", C=0.05, tol=1e-5, multiclass="ovr").fit(X, y).decision_function(X)
     assert_allclose(oracle.to_numpy(model.decision_function(library.array(X))), expected, atol=1e-3)
     model.set_params(kernel="precomputed").fit(library.array(X @ X.T), y)
-    assert_allclose(
-        oracle.to_numpy(model.decision_function(library.array(X[:9] @ X.T))), expected[:9], atol=1e-3
-    )
+    assert_allclose(oracle.to_numpy(model.decision_function(library.array(X[:9] @ X.T))), expected[:9], atol=1e-3)
 
 
 def test_a_callable_kernel_on_strings():

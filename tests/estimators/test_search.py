@@ -56,9 +56,7 @@ def test_nothing_leaks_from_a_held_out_fold(request, large, form, multiclass):
     data[groups == 0] *= 3
     options = {"sample_weight": 1.0 + (labels == 0), "groups": groups}
     params = {"class_weight": "balanced", "multiclass": multiclass, "tol": 1e-7}
-    ours = svm_xp.SVCCV(Cs=CS, gammas=["scale", 0.2], cv=GroupKFold(3), **params).fit(
-        form(data), labels, **options
-    )
+    ours = svm_xp.SVCCV(Cs=CS, gammas=["scale", 0.2], cv=GroupKFold(3), **params).fit(form(data), labels, **options)
     theirs = GridSearchCV(svm_xp.SVC(**params), {"C": CS, "gamma": ["scale", 0.2]}, cv=GroupKFold(3))
     assert_same_search(ours, theirs.fit(data, labels, **options))
 
@@ -71,17 +69,13 @@ def test_a_fold_that_lacks_a_class():
 
 def test_probabilities_can_be_scored():
     search = svm_xp.SVCCV(Cs=CS, gammas=GAMMAS, probability=True, scoring="neg_log_loss").fit(X, y)
-    theirs = GridSearchCV(
-        svm_xp.SVC(probability=True), {"C": CS, "gamma": GAMMAS}, scoring="neg_log_loss"
-    ).fit(X, y)
+    theirs = GridSearchCV(svm_xp.SVC(probability=True), {"C": CS, "gamma": GAMMAS}, scoring="neg_log_loss").fit(X, y)
     assert search.best_score_ == pytest.approx(theirs.best_score_, abs=0.03)
     assert_array_equal(search.predict_proba(X).argmax(axis=1), search.predict(X))
 
 
 def test_a_precomputed_kernel():
-    linear, precomputed = (
-        svm_xp.SVCCV(Cs=CS, kernel=kernel, tol=1e-7) for kernel in ("linear", "precomputed")
-    )
+    linear, precomputed = (svm_xp.SVCCV(Cs=CS, kernel=kernel, tol=1e-7) for kernel in ("linear", "precomputed"))
     assert_same_search(precomputed.fit(X @ X.T, y), linear.fit(X, y))
 
 

@@ -56,9 +56,7 @@ def through_joblib(model, folder):
     return joblib.load(folder / "model", mmap_mode="r")
 
 
-@pytest.mark.parametrize(
-    "store", [through_file, through_joblib, lambda model, _: pickle.loads(pickle.dumps(model))]
-)
+@pytest.mark.parametrize("store", [through_file, through_joblib, lambda model, _: pickle.loads(pickle.dumps(model))])
 @pytest.mark.parametrize("case", CASES)
 def test_a_stored_model_is_the_same(tmp_path, case, store):
     model, data, targets = CASES[case]
@@ -99,7 +97,7 @@ def test_every_format_still_opens(version):
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     svm_xp.SVR().fit(X, y).save(tmp_path / "model.npz")
-    with pytest.raises(ValueError, match="kernel.*code.*pickle"):
+    with pytest.raises(ValueError, match=r"kernel.*code.*pickle"):
         svm_xp.SVC(kernel=lambda A, B: A @ B.T).fit(X, y).save(tmp_path / "model.npz")
 
     def fill_the_disk(_):
@@ -112,9 +110,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 def edit_header(arrays, **changes):
-    arrays["svm_xp"] = np.frombuffer(
-        json.dumps(json.loads(arrays["svm_xp"].tobytes()) | changes).encode(), "uint8"
-    )
+    arrays["svm_xp"] = np.frombuffer(json.dumps(json.loads(arrays["svm_xp"].tobytes()) | changes).encode(), "uint8")
 
 
 @pytest.mark.parametrize(
@@ -176,9 +172,7 @@ def test_to_sklearn_predicts_the_same(name, kernel, form, n_classes):
         assert_array_equal(exported.predict(data), model.predict(data))
 
 
-@pytest.mark.parametrize(
-    "name, value", [("kernel", "laplacian"), ("multiclass", "ovr"), ("probability", True)]
-)
+@pytest.mark.parametrize("name, value", [("kernel", "laplacian"), ("multiclass", "ovr"), ("probability", True)])
 def test_to_sklearn_refuses_what_it_lacks(name, value):
     with pytest.raises(ValueError, match=f"no counterpart.*{name}"):
         svm_xp.SVC(**{name: value}).fit(X, y).to_sklearn()
@@ -187,14 +181,10 @@ def test_to_sklearn_refuses_what_it_lacks(name, value):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_a_pipeline_exports_to_onnx(name):
-    skl2onnx, onnxruntime = (
-        pytest.importorskip(m, reason="run `nox -s docs`") for m in ("skl2onnx", "onnxruntime")
-    )
+    skl2onnx, onnxruntime = (pytest.importorskip(m, reason="run `nox -s docs`") for m in ("skl2onnx", "onnxruntime"))
     data = X.astype("float32")
     pipeline = make_pipeline(StandardScaler(), getattr(svm_xp, name)()).fit(data, y)
     exported = make_pipeline(pipeline[0], pipeline[1].to_sklearn())
     session = onnxruntime.InferenceSession(skl2onnx.to_onnx(exported, data[:1]).SerializeToString())
     clear = np.abs(pipeline.decision_function(data)) > 1e-3 if name == "OneClassSVM" else slice(None)
-    assert_allclose(
-        session.run(None, {"X": data})[0].ravel()[clear], pipeline.predict(data)[clear], atol=1e-4
-    )
+    assert_allclose(session.run(None, {"X": data})[0].ravel()[clear], pipeline.predict(data)[clear], atol=1e-4)

@@ -19,9 +19,7 @@ def test_a_weight_repeats_its_row_or_leaves_it_out(name, n_rows):
     X, y = blobs(n_rows, 3)
     counts = np.random.default_rng(0).integers(4, size=n_rows)
     X[counts == 0] *= 50
-    params = {"tol": 1e-7} | (
-        {"class_weight": "balanced", "decision_function_shape": "ovo"} if "SVC" in name else {}
-    )
+    params = {"tol": 1e-7} | ({"class_weight": "balanced", "decision_function_shape": "ovo"} if "SVC" in name else {})
     weighted = getattr(svm_xp, name)(**params).fit(X, y, counts)
     repeated = getattr(svm_xp, name)(**params).fit(X.repeat(counts, axis=0), y.repeat(counts))
     assert_allclose(outputs(weighted, X), outputs(repeated, X), atol=1e-3)
@@ -34,9 +32,7 @@ def test_a_weight_repeats_its_row_or_leaves_it_out(name, n_rows):
 @pytest.mark.parametrize("gone", [[0], [1, 3]])
 def test_a_class_without_weight_keeps_its_column_and_is_never_predicted(name, multiclass, gone):
     X, y = blobs(120, 4)
-    model = getattr(svm_xp, name)(
-        multiclass=multiclass, probability=True, class_weight=dict.fromkeys(gone, 0)
-    )
+    model = getattr(svm_xp, name)(multiclass=multiclass, probability=True, class_weight=dict.fromkeys(gone, 0))
     chances = model.fit(X, y).predict_proba(5 * X)
     assert chances.shape == model.decision_function(X).shape == (120, 4)
     assert not np.isin(model.predict(5 * X), gone).any() and chances[:, gone].max() < 1e-3
@@ -67,9 +63,7 @@ def test_a_thousand_classes():
 def test_probabilities_leave_the_model_alone_and_agree_with_it(multiclass, n_classes):
     X, y = blobs(6000, n_classes)
     train = (np.arange(6000) < 3000) & ((y != 1) | (X[:, 3] > 1))
-    plain, model = (
-        svm_xp.SVC(multiclass=multiclass, probability=on).fit(X[train], y[train]) for on in (False, True)
-    )
+    plain, model = (svm_xp.SVC(multiclass=multiclass, probability=on).fit(X[train], y[train]) for on in (False, True))
     chances = model.predict_proba(X)
     assert_array_equal(model.dual_coef_, plain.dual_coef_)
     assert_array_equal(chances.argmax(axis=1), plain.predict(X))
@@ -99,17 +93,13 @@ def test_calibration_uses_the_weights():
 @each_scheme
 def test_probabilities_on_every_library(library, multiclass):
     X, y = blobs(45, 3, spread=3)
-    models = [
-        svm_xp.SVC(multiclass=multiclass, probability=True).fit(data, y) for data in (X, library.array(X))
-    ]
+    models = [svm_xp.SVC(multiclass=multiclass, probability=True).fit(data, y) for data in (X, library.array(X))]
     chances = models[1].predict_proba(library.array(X))
     assert library.holds(chances)
     assert_allclose(oracle.to_numpy(chances), models[0].predict_proba(X), atol=0.03)
 
 
-@pytest.mark.parametrize(
-    "change", [{"C": 5}, {"C": 0.2}, {"nu": 0.3}, {"nu": 0.7}, {"gamma": 0.6}, {"tol": 1e-6}]
-)
+@pytest.mark.parametrize("change", [{"C": 5}, {"C": 0.2}, {"nu": 0.3}, {"nu": 0.7}, {"gamma": 0.6}, {"tol": 1e-6}])
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_a_warm_start_reaches_the_same_optimum(name, change):
     X, y = blobs(300, 3)

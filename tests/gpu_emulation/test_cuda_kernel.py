@@ -34,9 +34,7 @@ def kernels(tmp_path_factory):
 @pytest.mark.parametrize("index_32_bits", [True, False])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_it_compiles_within_the_registers_of_1024_threads(dtype, index_32_bits):
-    report = toolchain.compile_for_sm_90(
-        toolchain.transpile(random_blocks(1, 8, dtype), index_32_bits=index_32_bits)
-    )
+    report = toolchain.compile_for_sm_90(toolchain.transpile(random_blocks(1, 8, dtype), index_32_bits=index_32_bits))
     assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
     assert "0 bytes spill stores" in report
 
@@ -66,8 +64,6 @@ def test_the_emulation_notices_a_missing_barrier(kernels, tmp_path):
 @needs_gcc
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
 def test_whole_fits_are_optimal(kernels, monkeypatch, name):
-    monkeypatch.setattr(
-        CompiledCpuBackend, "pair_steps", lambda _, blocks: kernels[blocks.gram.dtype.name](blocks)
-    )
+    monkeypatch.setattr(CompiledCpuBackend, "pair_steps", lambda _, blocks: kernels[blocks.gram.dtype.name](blocks))
     X, y = blobs(60, 3)
     oracle.assert_optimal(getattr(svm_xp, name)(gamma=0.3, n_threads=1).fit(X, y), X, y)

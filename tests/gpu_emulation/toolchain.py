@@ -21,9 +21,7 @@ C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "lo
 def transpile(blocks, *, index_32_bits=True):
     """The C++ for the arguments that the backend would launch `blocks` with."""
     types = [
-        _cuda_types.CArray(value.dtype, 1, True, index_32_bits)
-        if value.ndim
-        else _cuda_types.Scalar(value.dtype)
+        _cuda_types.CArray(value.dtype, 1, True, index_32_bits) if value.ndim else _cuda_types.Scalar(value.dtype)
         for value in launch_arguments(blocks, np)[2]
     ]
     # These two would ask the driver.

@@ -44,9 +44,7 @@ def test_blocks_and_products(library, monkeypatch, name, sparse, shape, storage)
 
     with backend.running(2):
         data = sp.csr_array(X) if sparse else backend.array(X)
-        kernel = KernelSpec(name, 0.7, 2, -0.5).bind(
-            backend, backend, data, rows, training=True, zero_sum=False
-        )
+        kernel = KernelSpec(name, 0.7, 2, -0.5).bind(backend, backend, data, rows, training=True, zero_sum=False)
         limit = Budget.of(backend, 12_000 if storage == "evicting" else 1e9)
         gram = make_gram(Source(kernel, data, rows), layouts, limit, whole=storage == "whole")
         for _ in range(5):
@@ -57,9 +55,7 @@ def test_blocks_and_products(library, monkeypatch, name, sparse, shape, storage)
             beta = np.zeros(real.shape)
             beta[each, positions] = changes
             expected = np.matvec(own, beta)
-            assert_allclose(
-                to_host(gram.product(problems, positions, changes)) * real, expected * real, atol=2e-4
-            )
+            assert_allclose(to_host(gram.product(problems, positions, changes)) * real, expected * real, atol=2e-4)
         block = to_host(gram.block(problems, backend.array(positions)))
         assert_allclose(block, own[each[:, :, None], positions[:, :, None], positions[:, None, :]], atol=2e-5)
         assert_allclose(gram.exact_product(0, beta[:2], positions[0]), expected[:2, positions[0]], atol=1e-11)

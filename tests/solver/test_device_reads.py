@@ -33,9 +33,7 @@ def test_a_round_reads_from_the_device_about_once(monkeypatch, name, n_classes):
     for attribute in "to_device", "__bool__", "__int__", "__float__", "__index__":
         spy(array_type, attribute, lambda: counts.update(reads=counts["reads"] + counts["watching"]))
     spy(driver, "descend", watch(True), watch(False))
-    spy(
-        driver, "descend", lambda: counts.update(descents=counts["descents"] + 1)
-    )  # First gap, last gradient.
+    spy(driver, "descend", lambda: counts.update(descents=counts["descents"] + 1))  # First gap, last gradient.
     spy(svm_xp.backends.Backend, "pair_steps", watch(False), watch(True))  # One launch on a GPU.
     spy(batch.Batch, "optimise", lambda: counts.update(rounds=counts["rounds"] + 1))
 

@@ -30,16 +30,12 @@ def test_unscaled_features_reach_the_optimum(library, C):
     X, y = load_breast_cancer(return_X_y=True)
     model = svm_xp.SVC(kernel="linear", C=C).fit(library.array(X), y)
     oracle.assert_optimal(model, X, y)
-    objective = (
-        np.abs(oracle.to_numpy(model.dual_coef_)).sum() - np.sum(oracle.to_numpy(model.coef_) ** 2) / 2
-    )
+    objective = np.abs(oracle.to_numpy(model.dual_coef_)).sum() - np.sum(oracle.to_numpy(model.coef_) ** 2) / 2
     assert C != 1 or objective == pytest.approx(48.876, abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["SVC", "SVR", "NuSVR"])
-@pytest.mark.parametrize(
-    "kernel", [{"kernel": "linear"}, {"kernel": "poly", "degree": 2, "coef0": 1}, {"gamma": 1e-3}]
-)
+@pytest.mark.parametrize("kernel", [{"kernel": "linear"}, {"kernel": "poly", "degree": 2, "coef0": 1}, {"gamma": 1e-3}])
 def test_a_large_C_on_a_low_rank_kernel(name, kernel):
     X, y = blobs(1800, n_features=3)
     oracle.assert_optimal(getattr(svm_xp, name)(C=1e4, **kernel).fit(X, y), X, y)
@@ -57,9 +53,7 @@ def test_tol_stays_true_on_hardware_that_rounds_worse(monkeypatch):
     exact = CompiledCpuBackend.matmul_into
 
     def with_ten_bits(self, left, right, out):
-        rounded = [
-            a.astype("float16").astype("float32") if a.dtype == "float32" else a for a in (left, right)
-        ]
+        rounded = [a.astype("float16").astype("float32") if a.dtype == "float32" else a for a in (left, right)]
         exact(self, *rounded, out)
 
     monkeypatch.setattr(CompiledCpuBackend, "matmul_into", with_ten_bits)
@@ -113,9 +107,7 @@ def test_nu_svc_says_when_there_is_no_margin():
 
 def test_an_infinite_C_is_a_hard_margin_or_a_warning():
     X, y = blobs(60, spread=12)
-    assert np.min(svm_xp.SVC(C=np.inf).fit(X, y).decision_function(X) * (2 * y - 1)) == pytest.approx(
-        1, abs=2e-3
-    )
+    assert np.min(svm_xp.SVC(C=np.inf).fit(X, y).decision_function(X) * (2 * y - 1)) == pytest.approx(1, abs=2e-3)
     with pytest.warns(ConvergenceWarning, match="gap of"):
         model = svm_xp.SVC(C=np.inf).fit(np.vstack([X, X]), np.r_[y, 1 - y])
     assert np.isfinite(model.decision_function(X)).all()

@@ -5,11 +5,4 @@ from svm_xp.backends.numba_loops.products import add_weighted_rows, distances_in
 from svm_xp.backends.numba_loops.sparse import sparse_product_into
 from svm_xp.backends.numba_loops.steps import pair_steps
 
-__all__ = [
-    "add_weighted_rows",
-    "distances_into",
-    "exp_in_place",
-    "pair_steps",
-    "power_in_place",
-    "sparse_product_into",
-]
+__all__ = ["add_weighted_rows", "distances_into", "exp_in_place", "pair_steps", "power_in_place", "sparse_product_into"]

@@ -21,7 +21,7 @@ SPARE = 2
 @loop
 def sparse_product_into(left: Any, right: Any, n_columns: int, out: Any) -> None:
     """Each side is the values, columns, row starts and row offsets of a CSR matrix, and rows of it."""
-    _, _, starts, offsets, rows = left
+    _, _, starts, _offsets, rows = left
     n_entries = 0
     for row in rows:
         n_entries += starts[row + 1] - starts[row]
@@ -34,10 +34,7 @@ def sparse_product_into(left: Any, right: Any, n_columns: int, out: Any) -> None
     rare = rare_starts, np.empty(n_entries, np.int32), np.empty(n_entries, out.dtype)
     _index_left(left, places, common, rare, width)
 
-    panel, sums = (
-        np.empty((SPARE + 1 + n_common) * width, out.dtype),
-        np.zeros((rows.size + 1) * width, out.dtype),
-    )
+    panel, sums = (np.empty((SPARE + 1 + n_common) * width, out.dtype), np.zeros((rows.size + 1) * width, out.dtype))
     for first in range(0, out.shape[1], width):
         count = min(width, out.shape[1] - first)
         _spread_right(right, first, count, places, rare, panel, sums, width)

@@ -13,9 +13,7 @@ import numpy as np
 from svm_xp.backends import smo_rules
 from svm_xp.backends.numba_loops.compiler import bits_of, float_of, helper, like, loop
 
-can_rise, can_fall, in_group, gain, curvature, clipped_step = smo_rules.bind(
-    helper, min, max, helper(smo_rules.choose)
-)
+can_rise, can_fall, in_group, gain, curvature, clipped_step = smo_rules.bind(helper, min, max, helper(smo_rules.choose))
 
 TIE = 2**-11
 INDEX_MASK = 2**12 - 1  # What that leaves of a float32. It bounds the size of a block.
