@@ -117,10 +117,9 @@ def fit_and_predict(library, name, params):
     if prepared is None:
         return {}
     model, X, y, exact_X = prepared
-    if X.shape[0] > 5000:  # Warm up on a part. Smaller problems are simply repeated.
-        model.fit(X[:3000], y[:3000])
+    model.fit(X[:3000], y[:3000]).predict(X[:200])  # Warm up.
     with PeakMemory() as peak:
-        fit = best_seconds(lambda: model.fit(X, y), 12.0, at_least=1 if X.shape[0] > 5000 else 2)
+        fit = best_seconds(lambda: model.fit(X, y), 12.0)
     some, one = X[:PREDICTED_ROWS], X[:1]
     gap, sampled = true_gap(model, exact_X, y)
     return {
