@@ -1,7 +1,7 @@
 """NumPy on threads, with and without the Numba primitives."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -22,7 +22,7 @@ class CpuBackend(AssigningBackend):
 
     @contextmanager
     def running(self, n_threads: int | None) -> Iterator[None]:
-        with np.errstate(all="ignore"), threads.team_of(n_threads):
+        with np.errstate(all="ignore"), nullcontext() if n_threads == 0 else threads.team_of(n_threads):
             yield
 
     @property

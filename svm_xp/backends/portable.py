@@ -47,7 +47,10 @@ class Backend:
 
     @contextmanager
     def running(self, n_threads: int | None) -> Iterator[None]:
-        """Hold the device and threads for one call. Overflow is checked for, not warned of."""
+        """Hold the device and threads for one call, or with 0 leave threads as they are.
+
+        Overflow is checked for, not warned of.
+        """
         with np.errstate(all="ignore"):
             yield
 

@@ -17,7 +17,7 @@ from svm_xp.backends import Array, Backend, HostArray, backend_of, select_backen
 from svm_xp.backends.cuda import NoGpuError
 from svm_xp.estimators import export, model_state, validation
 from svm_xp.estimators.gamma import resolve_gamma
-from svm_xp.estimators.parameters import check_parameter, check_parameters
+from svm_xp.estimators.parameters import check_parameter, check_parameters, wants_probabilities
 from svm_xp.estimators.reporting import progress_bar, warn_unless_converged
 from svm_xp.estimators.storable import Storable
 from svm_xp.kernels import Budget, KernelSpec
@@ -89,7 +89,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
             spec = self._kernel_spec(data)
             data = self._weighted(data)
             formulation = self._formulation()
-            with progress_bar(self, data.scheme.n_machines * (1 + N_FOLDS * getattr(self, "probability", 0))) as bar:
+            with progress_bar(self, data.scheme.n_machines * (1 + N_FOLDS * wants_probabilities(self))) as bar:
                 trainer = Trainer(data, spec, formulation, limits, data.weights[None], bar)
                 [[model]] = fit_path(trainer, [formulation], self.tol, self._calibration_rng, self._earlier_model(data))
                 if bar is not None:
@@ -197,16 +197,18 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         if self.device is not None:
             with suppress(NoGpuError):  # A model from a GPU still predicts on a machine without one.
                 backend = select_backend(home, self.device)
-        with backend.running(self.n_threads):
+        # For one row, arranging threads or a sparse form would take longer than the prediction.
+        one_row = getattr(X, "shape", ())[:1] == (1,)
+        with backend.running(0 if one_row else self.n_threads):
             plain = (
                 type(X) is np.ndarray and X.shape[1:] == self.shape_fit_[1:] and not hasattr(self, "feature_names_in_")
             )
             checked = validation.checked_features(X, backend, self)
             if not plain and len(self.shape_fit_) == 2:
                 validate_data(self, X, "no_validation", reset=False, skip_check_array=True)
-            if (backend, home) not in self._predictors:
-                self._predictors[backend, home] = Predictor(self._model, backend, home)
-            yield self._predictors[backend, home], checked
+            if (key := (backend, home, one_row)) not in self._predictors:
+                self._predictors[key] = Predictor(self._model, backend, home, sparsify=not one_row)
+            yield self._predictors[key], checked
 
     def _for_scorers(self, model: Model | None = None) -> Self:
         """A copy, fitted with `model`, whose results are on the host: scikit-learn's metrics need that."""

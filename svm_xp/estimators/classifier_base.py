@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from svm_xp.backends import Array, Backend, HostArray, memory
 from svm_xp.estimators import validation
 from svm_xp.estimators.base import BaseSVM
+from svm_xp.estimators.parameters import wants_probabilities
 from svm_xp.problems.model import Model
 from svm_xp.problems.predictor import Predictor
 from svm_xp.problems.scheme import Scheme
@@ -23,7 +24,7 @@ MAX_PAIRWISE_CLASSES = 3000  # 4.5 million machines.
 
 
 def _gives_probabilities(estimator: "BaseClassifier") -> bool:
-    if not estimator.probability:
+    if not wants_probabilities(estimator):
         raise AttributeError("predict_proba is not available when probability=False")
     return True
 
@@ -204,7 +205,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         """Refuse total weights of the classes that leave no feasible point."""
 
     def _calibration_rng(self) -> np.random.RandomState | None:
-        return check_random_state(self.random_state or 0) if self.probability else None
+        return check_random_state(self.random_state or 0) if wants_probabilities(self) else None
 
     def _adopt(self, model: Model, home: Backend) -> None:
         super()._adopt(model, home)

@@ -7,6 +7,7 @@ import scipy.sparse as sp
 from sklearn import svm
 
 from svm_xp.backends import to_host
+from svm_xp.estimators.parameters import wants_probabilities
 from svm_xp.problems.model import Model
 
 
@@ -70,7 +71,7 @@ def _refuse_what_has_no_counterpart(estimator: Any, model: Model) -> None:
         reason = "it has no laplacian kernel. Fit with a precomputed or callable kernel instead"
     elif model.scheme.n_classes > 2 and model.scheme.one_vs_rest:
         reason = "its SVMs have no multiclass='ovr'. Fit with multiclass='ovo' instead"
-    elif getattr(estimator, "probability", False):
+    elif wants_probabilities(estimator):
         reason = (
             "its probabilities would differ from those of probability=True. Call set_params(probability=False) "
             "first, which needs no refit and keeps the predictions"

@@ -71,10 +71,15 @@ RULES: dict[str, Rule] = {
     "decision_function_shape": OVO_OR_OVR,
     "multiclass": OVO_OR_OVR,
     "shrinking": FLAG,
-    "probability": FLAG,
+    "probability": (lambda v: _is_flag(v) or _is_one_of(v, "deprecated"), "True or False"),
     "break_ties": FLAG,
     "warm_start": FLAG,
 }
+
+
+def wants_probabilities(estimator: Any) -> bool:
+    """scikit-learn's default is "deprecated", which arrives with parameters copied from its estimators."""
+    return getattr(estimator, "probability", False) not in (False, "deprecated")
 
 
 def check_parameter(owner: Any, name: str, value: Any, shown_name: str | None = None) -> None:

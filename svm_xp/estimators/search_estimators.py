@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 
 from svm_xp.estimators.classifiers import SVC
 from svm_xp.estimators.docstrings import with_shared_docs
-from svm_xp.estimators.parameters import store_parameters
+from svm_xp.estimators.parameters import store_parameters, wants_probabilities
 from svm_xp.estimators.regressors import SVR
 from svm_xp.estimators.search import BaseSearch, geometric_grid
 from svm_xp.problems.trainer import Data
@@ -79,12 +79,12 @@ class SVCCV(BaseSearch, ClassifierMixin, BaseEstimator):
         """Call `decision_function` of `best_estimator_`."""
         return self._best().decision_function(X)
 
-    @available_if(lambda self: self.probability)
+    @available_if(wants_probabilities)
     def predict_proba(self, X: Any) -> Any:
         """Call `predict_proba` of `best_estimator_`."""
         return self._best().predict_proba(X)
 
-    @available_if(lambda self: self.probability)
+    @available_if(wants_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
         """Call `predict_log_proba` of `best_estimator_`."""
         return self._best().predict_log_proba(X)

@@ -56,9 +56,10 @@ def _canonical_csr(X: Any, estimator: Any) -> Any:
         raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
     if X.ndim != 2 or 0 in X.shape or X.dtype.kind == "c":
         check_array(X, accept_sparse=True, estimator=estimator)  # It has the words for these.
-    X = sp.csr_array(X)  # It may share the caller's arrays, so tidying needs a copy.
+    # A callable gets the caller's kind, for which `*` means what it expects.
+    X = sp.csr_matrix(X) if sp.isspmatrix(X) and callable(estimator.kernel) else sp.csr_array(X)
     if not X.has_canonical_format:
-        X = X.copy()
+        X = X.copy()  # It may share the caller's arrays.
         X.sum_duplicates()
     return X.astype(np.float64, copy=False)
 

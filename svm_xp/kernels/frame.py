@@ -31,7 +31,7 @@ class Frame:
     no digits, an outlier cannot drag the origin away, and a column of mostly zeros keeps them.
     """
 
-    def __init__(self, backend: Backend, X: Any, rows: HostArray, *, centred: bool, by_products: bool):
+    def __init__(self, backend: Backend, X: Any, rows: HostArray, *, centred: bool, sparsify: bool):
         self.backend = backend
         self.columns: HostArray | None = None
         sampled = rows[:: -(-len(rows) // SAMPLE_ROWS)]
@@ -51,7 +51,7 @@ class Frame:
             n_nonzeros = np.count_nonzero(sample != self.origin) / len(sampled)
             self.sparse = (
                 backend.has_sparse_product
-                and by_products
+                and sparsify
                 and len(rows) >= MIN_ROWS_TO_SPARSIFY
                 and sparse_nanoseconds(n_nonzeros) < 0.9 * dense_nanoseconds(X.shape[1])
             )

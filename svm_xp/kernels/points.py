@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
 
@@ -91,16 +92,22 @@ class SparsePoints:
         self.backend.sparse_product_into(self.sparse, other.sparse, out)
 
     def distances_into(self, other: "SparsePoints", power: int, out: Array) -> None:
-        """A few rows at a time, made dense in their own columns. Elsewhere they are zero."""
+        """A few rows at a time, made dense in the columns that both sides use."""
         backend = self.backend
         left, right = self.sparse.own_matrix(), other.sparse.own_matrix()
-        powers, by_column = abs(right) ** power, right.tocsc()
+        by_column = right.tocsc()
+        # Not SciPy's `abs`, which would first add up the entries that share a frame's spare column.
+        left_powers, right_powers = (
+            sp.csr_array((np.abs(side.data) ** power, side.indices, side.indptr), side.shape) for side in (left, right)
+        )
         for rows in spans(len(self), 64):
             few = left[rows]
             columns = np.unique(few.indices)
+            columns = columns[by_column.indptr[columns] < by_column.indptr[columns + 1]]
             elsewhere = np.ones(right.shape[1], right.dtype)
             elsewhere[columns] = 0
-            out[rows, :] = backend.array(powers @ elsewhere, out.dtype)
+            out[rows, :] = backend.array(right_powers @ elsewhere, out.dtype)
+            out[rows, :] += backend.array((left_powers[rows] @ elsewhere)[:, None], out.dtype)
             part = backend.empty((few.shape[0], len(other)), out.dtype)
             for some in spans(columns.size, backend.tile_entries // max(64, len(other))):
                 dense = [backend.densify(side[:, columns[some]], out.dtype) for side in (few, by_column)]

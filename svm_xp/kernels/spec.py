@@ -27,17 +27,25 @@ class KernelSpec:
     coef0: float
 
     def bind(
-        self, backend: Backend, home: Backend, X: Any, rows: HostArray, *, training: bool, zero_sum: bool
+        self,
+        backend: Backend,
+        home: Backend,
+        X: Any,
+        rows: HostArray,
+        *,
+        training: bool,
+        zero_sum: bool,
+        sparsify: bool = True,
     ) -> formulas.Kernel:
         """Set the kernel up for `X[rows]`. A callable is handed arrays of `home`.
 
         `zero_sum` says that the coefficients will sum to zero. Moving the origin then changes
-        only the intercept of a linear model.
+        only the intercept of a linear model. `sparsify` lets dense data of mostly zeros become sparse.
         """
         if callable(self.name):
             return CallableKernel(backend, home, self.name, training=training)
         if self.name == "precomputed":
             return PrecomputedKernel(backend, training=training)
         centred = self.name in ("rbf", "laplacian") or (self.name == "linear" and zero_sum)
-        frame = Frame(backend, X, rows, centred=centred, by_products=self.name != "laplacian")
+        frame = Frame(backend, X, rows, centred=centred, sparsify=sparsify and self.name != "laplacian")
         return FORMULAS[self.name](frame, self.gamma, self.degree, self.coef0)

@@ -79,7 +79,7 @@ class Expansion:
 class Predictor:
     """It keeps the support vectors in the kernel's form, so that one row is quick to predict."""
 
-    def __init__(self, model: Model, backend: Backend, home: Backend) -> None:
+    def __init__(self, model: Model, backend: Backend, home: Backend, *, sparsify: bool) -> None:
         self.model, self.backend, self.home = model, backend, home
         self.decider = Decider(model.scheme, backend)
         self._expansions: dict[DType, Expansion] = {}
@@ -91,7 +91,9 @@ class Predictor:
             self._rows = model.support if vectors is None else np.arange(len(model.support))
             on_host = vectors is None or isinstance(vectors, list) or sp.issparse(vectors)
             self._vectors = vectors if on_host else backend.array(vectors, backend.real)
-            self.kernel = model.kernel.bind(backend, home, self._vectors, self._rows, training=False, zero_sum=False)
+            self.kernel = model.kernel.bind(
+                backend, home, self._vectors, self._rows, training=False, zero_sum=False, sparsify=sparsify
+            )
 
     def evaluate(self, X: Any, finish: Callable[[Array], Array], rows: HostArray | None = None) -> HostArray:
         """`finish` of the decision values in full precision, for all or some rows of `X`."""

@@ -19,7 +19,7 @@ from svm_xp.solver.state import State
 
 # A verified gap may be this far over tol: the descent met tol, and the error was within bounds.
 VERIFIED_SLACK = 1.25
-MAX_STRIKES = 3
+MAX_STRIKES = 3  # Verifications that do not halve the gap.
 ALLOWANCE_GROWTH = 4
 # Under this scale of the gradient, tol shrinks with it, in a few stages.
 SMALL_SCALE, NEGLIGIBLE_SCALE, MAX_TIGHTENINGS = 0.3, 1e-6, 4
@@ -118,10 +118,9 @@ class Judge:
         outcomes = shortcut.attempt(state, hopeful, gram, self.limits)
         self.shortcuts_left[hopeful[outcomes == shortcut.Outcome.TAKEN]] -= 1
         self.shortcuts_left[hopeful[outcomes == shortcut.Outcome.NEVER]] = 0
-        slow &= ~np.isin(problems, hopeful[outcomes != shortcut.Outcome.NEVER]) & (
-            state.effort[problems] > PATIENCE * gram.n_variables
-        )
-        self._give_up(problems[slow], Status.STALLED)
+        hopeless = ~np.isin(problems, hopeful[outcomes != shortcut.Outcome.NEVER])
+        had_a_chance = state.effort[problems] > PATIENCE * gram.n_variables
+        self._give_up(problems[slow & hopeless & had_a_chance], Status.STALLED)
 
     def _tighten(self, problems: HostArray) -> None:
         """Reopen problems whose whole gradient is so small that `tol` says nothing about them.

@@ -14,6 +14,7 @@ from svm_xp.kernels.gram import overflow_error
 from svm_xp.solver.optimality import kkt_gap, midpoints, steepest
 from svm_xp.solver.state import State
 
+# Multiples of the modelled error: one that is safe as a bar, and what float32 usually makes.
 SAFETY, LIKELY_ERROR = 4.0, 0.25
 # Bars up to this share of tol are accepted: one at each end of the gap leaves it under 2 * tol.
 ACCEPTED_BAR = 0.35
@@ -93,7 +94,6 @@ class Verifier:
         for row in np.argsort(-self.state.drift[problems].max(axis=1))[:SAMPLED_PROBLEMS]:
             support = np.flatnonzero(self.state.beta[problems[row]])
             sample[row, support[:: 1 + len(support) // SAMPLED_VARIABLES]] = True
-            sample[row, self.gram.layouts.real[self.state.layouts[problems[row]]].nonzero()[0][:1]] = True
             sample[row, np.argpartition(noise[row], -min(4, noise.shape[1]))[-4:]] = True
         return sample
 

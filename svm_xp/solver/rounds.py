@@ -16,8 +16,8 @@ from svm_xp.solver.state import State
 # Within this factor of its goal, a problem may be done after any round.
 NEAR_GOAL = 5
 ROUND_SECONDS = 3e-4  # The modelled cost of a round's array calls, charged as effort.
-MIN_SHARED_SIZE = 896
-ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128
+MIN_SHARED_SIZE = 896  # A smaller working set would call for too many rounds.
+ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the ends.
 
 
 def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> None:

@@ -92,6 +92,7 @@ def test_votes_and_class_scores_are_scikit_learns(break_ties):
 def test_the_defaults_are_scikit_learns(name):
     ours, theirs = (getattr(library, name)().get_params() for library in (svm_xp, svm))
     assert {key for key in theirs if ours[key] != theirs[key]} <= {"cache_size", "probability"}
+    assert not hasattr(getattr(svm_xp, name)(**theirs).fit(*blobs(20)), "predict_proba")
 
 
 @pytest.mark.parametrize("params", [{"gamma": "auto"}, {"gamma": 8, "multiclass": "ovr"}])

@@ -127,6 +127,22 @@ def test_a_callable_kernel_gets_tiles_of_the_callers_arrays(library, as_if_large
     assert_allclose(oracle.to_numpy(model.decision_function(library.array(X[:9] @ X.T))), expected[:9], atol=1e-3)
 
 
+def test_a_callable_kernel_gets_the_callers_kind_of_sparse_matrix():
+    model = svm_xp.SVR(kernel=lambda A, B: A * B.T, tol=1e-6).fit(sp.coo_matrix(X), y)
+    assert_allclose(
+        model.predict(sp.csr_matrix(X)), svm_xp.SVR(kernel="linear", tol=1e-6).fit(X, y).predict(X), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "laplacian"])
+def test_wide_sparse_rows_in_columns_that_training_never_saw(kernel):
+    wide, unseen = np.pad(X, ((0, 0), (0, 2000))), np.zeros((60, 2004))
+    unseen[:, [50, 60]] = 1, -1
+    model = svm_xp.SVR(kernel=kernel, gamma=0.2).fit(sp.csr_array(wide), y)
+    K = oracle.kernel_matrix(model, wide + unseen, wide[model.support_], 0.2)
+    assert_allclose(model.predict(sp.csr_array(wide + unseen)), K @ model.dual_coef_.toarray()[0] + model.intercept_)
+
+
 def test_a_callable_kernel_on_strings():
     def shared_letters(A, B):
         return [[len(set(a) & set(b)) for b in B] for a in A]
