@@ -19,8 +19,8 @@ from svm_xp.problems.model import Model
 
 # Less work than this is done in full precision at once.
 MIN_NANOSECONDS_FOR_FLOAT32 = 1e6
-# Rows on which float32's error bars are put to the test.
-SAMPLE_ROWS = 16
+# Rows on which float32's error bars are put to the test, and how far they must exceed its errors.
+SAMPLE_ROWS, SAMPLE_SAFETY = 16, 8
 
 
 class Expansion:
@@ -114,11 +114,12 @@ class Predictor:
         if kernel is None or not self._gains_from_float32(X, kernel):
             return self.evaluate(X, decider.winners)
         quick = self._expansion(kernel, self.backend.xp.float32)
+        widening = self._widening(X, quick)
 
         def guess_band(band: slice) -> HostArray:
             embedded = kernel.embed(X, np.arange(band.start, band.stop), quick.dtype)
             values = quick.decisions(embedded)
-            certain = to_host(decider.is_certain(values, quick.errors(embedded)))
+            certain = to_host(decider.is_certain(values, widening * quick.errors(embedded)))
             return np.where(certain & (embedded.noise < 1e4), to_host(decider.winners(values)), -1)
 
         winners = np.concatenate(self.backend.map(guess_band, self._bands(n_rows)))
@@ -134,12 +135,14 @@ class Predictor:
         if self.model.scheme.n_machines > len(self._rows):  # The votes cost more than the kernel.
             return False
         quick = self._expansion(kernel, xp.float32)
-        if not (quick.embedding.suits_float32() and 1e-9 < np.abs(self.model.dual_coef).max() < 1e9):
-            return False
-        sample = np.arange(SAMPLE_ROWS) * (n_rows // SAMPLE_ROWS)
-        embedded = kernel.embed(X, sample, xp.float32)
-        errors = xp.abs(quick.decisions(embedded) - self._decisions(X, sample))
-        return bool(to_host(xp.all(2 * errors <= quick.errors(embedded))))
+        return quick.embedding.suits_float32() and bool(1e-9 < np.abs(self.model.dual_coef).max() < 1e9)
+
+    def _widening(self, X: Any, quick: Expansion) -> float:
+        """The factor that puts the error bars well beyond the errors found on a sample of rows."""
+        xp, sample = self.backend.xp, np.arange(SAMPLE_ROWS) * (_length(X) // SAMPLE_ROWS)
+        embedded = quick.kernel.embed(X, sample, quick.dtype)
+        found = to_host(xp.abs(quick.decisions(embedded) - self._decisions(X, sample)))
+        return float(np.max(SAMPLE_SAFETY * found / to_host(quick.errors(embedded)), where=found != 0, initial=1))
 
     def _decisions(self, X: Any, rows: HostArray) -> Array:
         backend, model = self.backend, self.model
