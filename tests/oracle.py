@@ -79,7 +79,9 @@ def gap_of(model, problem, sums, targets, weights, slack=1e-9):
         margin = model.nu * weights.sum() / np.abs(coef).sum()
         coef, sums = coef * margin, sums * margin
     total = model.nu * weights.sum() if name == "OneClassSVM" else 0
-    assert abs(coef.sum() - total) <= slack * (np.abs(coef).sum() + total)
+    # NuSVR's coefficients are differences of variables whose own sum can be far larger.
+    rounding = 1e-14 * model.nu * bounds.sum() if name == "NuSVR" else 0
+    assert abs(coef.sum() - total) <= slack * (np.abs(coef).sum() + total) + rounding
     if name in ("SVR", "NuSVR"):
         assert name == "SVR" or np.abs(coef).sum() <= model.nu * bounds.sum() * (1 + slack)
         signs, coef = np.repeat([1, -1], len(coef)), np.r_[np.maximum(coef, 0), np.minimum(coef, 0)]

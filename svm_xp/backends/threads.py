@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -58,9 +59,11 @@ class Team:
     def close(self) -> None:
         if "helpers" in vars(self):
             self.helpers.shutdown(cancel_futures=True)
-            for thread in threading.enumerate():  # The pool misses one that Ctrl-C caught starting.
-                if thread.name.startswith(self.name) and thread.is_alive():
-                    thread.join()
+            # The pool loses track of a thread that Ctrl-C caught starting. It ends as soon as it runs.
+            for _ in range(500):
+                if not any(thread.name.startswith(self.name) for thread in threading.enumerate()):
+                    break
+                time.sleep(0.001)
 
 
 ALONE = Team(1)

@@ -56,7 +56,7 @@ class TrainingSet:
         earlier = np.empty(len(rows))
         earlier[order] = np.arange(len(rows)) - np.searchsorted(places[order], places[order])
         left, bound = np.abs(merged) - earlier * bounds[rows], bounds[rows]
-        rounding = 1e-12 * np.abs(merged)
+        rounding = 4 * np.finfo(float).eps * np.abs(merged)
         shares = np.where(left >= bound - rounding, bound, left * (left > rounding))
         kept = shares.any(axis=0)
         return rows[kept], (np.sign(merged) * shares)[:, kept]

@@ -1,8 +1,8 @@
 """The outer loop: descend, verify, and escalate what that did not solve.
 
 Every problem ends. After a descent that reached its goal, the verified gap must keep halving, or
-rounding is to blame. After one that used up its allowance, the allowance grows, and the gap must
-keep halving too once the problem has had a fair chance.
+rounding is to blame. After one that used up its allowance, the allowance grows. Once the problem has
+had a fair chance, its gap must then fall by ever larger factors, as it does under linear convergence.
 """
 
 import numpy as np
@@ -80,6 +80,7 @@ class Judge:
         self.strikes = np.zeros(count, int)
         self.least_verified_gap = np.full(count, np.inf)
         self.earlier_least_gap = np.full(count, np.inf)  # When the last allowance ran out.
+        self.required_fall = np.full(count, 2.0)
         self.is_homogeneous = not state.duals.linear.any()
         self.tightenings = np.zeros(count, int)
         self.shortcuts_left = np.full(count, shortcut.MAX_ATTEMPTS)
@@ -111,7 +112,7 @@ class Judge:
         state, gram = self.state, self.gram
         state.allowance[problems] = ALLOWANCE_GROWTH * state.effort[problems]
         self.verifier.verify(problems, recompute=False)  # It may be crawling under its resolution.
-        slow = ~(state.least_gap < self.earlier_least_gap / 2)[problems]
+        slow = ~(state.least_gap < self.earlier_least_gap / self.required_fall)[problems]
         self.earlier_least_gap[problems] = state.least_gap[problems]
 
         hopeful = problems[self.shortcuts_left[problems] > 0]
@@ -120,6 +121,7 @@ class Judge:
         self.shortcuts_left[hopeful[outcomes == shortcut.Outcome.NEVER]] = 0
         hopeless = ~np.isin(problems, hopeful[outcomes != shortcut.Outcome.NEVER])
         had_a_chance = state.effort[problems] > PATIENCE * gram.n_variables
+        self.required_fall[problems[hopeless & had_a_chance]] **= ALLOWANCE_GROWTH - 1
         self._give_up(problems[slow & hopeless & had_a_chance], Status.STALLED)
 
     def _tighten(self, problems: HostArray) -> None:
@@ -151,4 +153,4 @@ class Judge:
         self.gram.promote()
         state.restart_gradient(np.flatnonzero(state.status == Status.OPEN.value), self.gram, self.limits)
         self.verifier = precision.Verifier(state, self.gram)
-        self.strikes[:], self.least_verified_gap[:] = 0, np.inf
+        self.strikes[:], self.least_verified_gap[:], self.required_fall[:] = 0, np.inf, 2

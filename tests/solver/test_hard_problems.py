@@ -113,6 +113,20 @@ def test_an_infinite_C_is_a_hard_margin_or_a_warning():
     assert np.isfinite(model.decision_function(X)).all()
 
 
+@pytest.mark.usefixtures("as_if_large")
+def test_merged_rows_keep_every_digit_of_their_coefficient():
+    X, y = np.array([[1058.60436158], [1117.20872316], [941.39563842], [1117.20872316]]), np.array([0.0, 100, 0, 100])
+    model = svm_xp.SVR(C=1000, kernel="linear", tol=1e-8).fit(X, y)
+    oracle.assert_optimal(model, X - X[0], y)
+
+
+def test_a_gap_that_only_creeps_down_ends_the_fit():
+    X, y = blobs(40, 3, n_features=2)
+    with pytest.warns(ConvergenceWarning, match="Scale X"):
+        model = svm_xp.NuSVC(kernel="poly", degree=9, gamma=100.0, coef0=1, nu=0.01).fit(60 * X, y)
+    assert model.n_iter_.max() < 2e7
+
+
 def test_an_unreachable_tol_ends_with_a_good_model():
     X, y = blobs(2000)
     with pytest.warns(ConvergenceWarning, match="rounding.*raise tol"):
