@@ -49,6 +49,9 @@ def bind(compile_rule: Rule, minimum: Rule, maximum: Rule, where: Rule) -> Rules
     def clipped_step(step: Any, beta_i: Any, upper_i: Any, beta_j: Any, lower_j: Any) -> Any:
         room_i = upper_i - beta_i
         room_j = beta_j - lower_j
+        # Round the step to one that both can take exactly, or their sum would drift.
+        step = (beta_i + step) - beta_i
+        step = beta_j - (beta_j - step)
         step = minimum(step, minimum(room_i, room_j))
         # A variable that reaches a bound lands on it exactly.
         risen = where(step == room_i, upper_i, minimum(beta_i + step, upper_i))

@@ -114,10 +114,11 @@ def test_an_infinite_C_is_a_hard_margin_or_a_warning():
 
 
 @pytest.mark.usefixtures("as_if_large")
-def test_merged_rows_keep_every_digit_of_their_coefficient():
+def test_many_steps_on_large_coefficients_keep_their_sum():
     X, y = np.array([[1058.60436158], [1117.20872316], [941.39563842], [1117.20872316]]), np.array([0.0, 100, 0, 100])
     model = svm_xp.SVR(C=1000, kernel="linear", tol=1e-8).fit(X, y)
-    oracle.assert_optimal(model, X - X[0], y)
+    assert abs(model.dual_coef_.sum()) < 1e-11
+    oracle.assert_optimal(model, X - X[1], y)
 
 
 def test_a_gap_that_only_creeps_down_ends_the_fit():
