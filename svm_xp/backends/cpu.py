@@ -32,6 +32,9 @@ class CpuBackend(AssigningBackend):
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return threads.current_team.get().map(function, items)
 
+    def map_jobs(self, function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
+        return threads.current_team.get().map_jobs(function, items, at_once)
+
     def stop_if_abandoned(self) -> None:
         threads.stop_if_abandoned()
 

@@ -62,6 +62,10 @@ class Backend:
         """Apply `function` to independent items, at the same time where that helps."""
         return [function(item) for item in items]
 
+    def map_jobs(self, function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
+        """`map` for long items that call `map` themselves, `at_once` at a time: at most `n_threads`."""
+        return self.map(function, items)
+
     def stop_if_abandoned(self) -> None:
         """Called between the tiles of a long item of `map`, to end it if another item has failed."""
 

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache, cached_property
@@ -18,43 +18,72 @@ n_cores = cache(joblib.cpu_count)
 
 
 class Team:
-    """The calling thread and `size - 1` helpers, which start only when there is work for them."""
+    """At most `size` threads at work: the caller, and helpers that start only when they are needed."""
 
     def __init__(self, size: int) -> None:
         self.size, self.name = size, f"svm_xp-{id(self)}-"
+        self.failures: list[BaseException] = []  # The first one ends all the team's work.
+        self.job_threads: list[None] = []  # An entry for each thread that is taking jobs.
 
     @cached_property
     def helpers(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self.size - 1, self.name, blas.limit_this_thread)
+        return ThreadPoolExecutor(self.size, self.name, blas.limit_this_thread)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        if min(self.size, len(items)) <= 1:
+        n_helpers = min(self.size - max(1, len(self.job_threads)), len(items) - 1)
+        if n_helpers < 1:
             return [stop_if_abandoned() or function(item) for item in items]
-        results: list[Any] = [None] * len(items)
-        tickets, failures = itertools.count(), list[BaseException]()
-
-        def work() -> None:
-            current_team.set(ALONE)  # A map inside a map runs in its own thread.
-            _failures.set(failures)
-            try:
-                while not failures and (index := next(tickets)) < len(items):
-                    results[index] = function(items[index])
-            except BaseException as error:
-                failures.append(error)
-
-        try:
-            n_helpers = min(self.size, len(items)) - 1
+        work, results = self._shared_work(function, items, ALONE)  # A map inside it runs in its own thread.
+        with self._ending_together():
             helping = [self.helpers.submit(copy_context().run, work) for _ in range(n_helpers)]
             copy_context().run(work)
             for helper in helping:
                 if not helper.cancel():
                     helper.result()
-        except BaseException as error:  # Ctrl-C, while starting the helpers or waiting for them.
-            failures.append(error)
-            raise
-        if failures:
-            raise failures[0]
         return results
+
+    def map_jobs(self, function: Callable[[Any], Any], items: Sequence[Any], at_once: int) -> list[Any]:
+        """The caller only waits, so that every thread that runs out of jobs can help with the others' maps."""
+        if at_once == 1:
+            return [function(item) for item in items]
+        work, results = self._shared_work(function, items, self)
+
+        def take_jobs() -> None:
+            work()
+            self.job_threads.pop()
+
+        self.job_threads += [None] * at_once
+        with self._ending_together():
+            wait([self.helpers.submit(copy_context().run, take_jobs) for _ in range(at_once)])
+        return results
+
+    def _shared_work(
+        self, function: Callable[[Any], Any], items: Sequence[Any], inner: "Team"
+    ) -> tuple[Callable[[], None], list[Any]]:
+        """A function with which any number of threads take items until none is left, and its results."""
+        results: list[Any] = [None] * len(items)
+        tickets = itertools.count()
+
+        def work() -> None:
+            current_team.set(inner)
+            _failures.set(self.failures)
+            try:
+                while not self.failures and (index := next(tickets)) < len(items):
+                    results[index] = function(items[index])
+            except BaseException as error:
+                self.failures.append(error)
+
+        return work, results
+
+    @contextmanager
+    def _ending_together(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # Ctrl-C, while starting the helpers or waiting for them.
+            self.failures.append(error)
+            raise
+        if self.failures:
+            raise self.failures[0]
 
     def close(self) -> None:
         if "helpers" in vars(self):
@@ -72,7 +101,7 @@ _failures: ContextVar[Sequence[BaseException]] = ContextVar("failures", default=
 
 
 def stop_if_abandoned() -> Any:
-    """Raise if another thread of the enclosing map has met an error or Ctrl-C."""
+    """Raise if another thread of the team has met an error or Ctrl-C."""
     if _failures.get():
         raise CancelledError
 

@@ -21,6 +21,7 @@ from svm_xp.estimators.parameters import check_parameter, check_parameters, want
 from svm_xp.estimators.reporting import progress_bar, warn_unless_converged
 from svm_xp.estimators.storable import Storable
 from svm_xp.kernels import Budget, KernelSpec
+from svm_xp.kernels.points import count_samples
 from svm_xp.problems.calibration import N_FOLDS
 from svm_xp.problems.formulations import Formulation
 from svm_xp.problems.model import Model
@@ -58,6 +59,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
     n_threads: int | None
     device: str | None
     _results_on_host = False
+    _known_sums: Array = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. After an error or an interrupt, the estimator is as it was.
@@ -91,7 +93,8 @@ class BaseSVM(Storable, BaseEstimator, ABC):
             formulation = self._formulation()
             with progress_bar(self, data.scheme.n_machines * (1 + N_FOLDS * wants_probabilities(self))) as bar:
                 trainer = Trainer(data, spec, formulation, limits, data.weights[None], bar)
-                [[model]] = fit_path(trainer, [formulation], self.tol, self._calibration_rng, self._earlier_model(data))
+                [[fit]] = fit_path(trainer, [formulation], self.tol, self._calibration_rng, self._earlier_model(data))
+                model = fit.model()
                 if bar is not None:
                     bar.finish(model.gap.max(), len(model.support))
             self._adopt(model, home)
@@ -123,7 +126,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 
     def _checked_data(self, X: Any, y: Any, sample_weight: Any, backend: Backend, home: Backend) -> Data:
         checked = validation.checked_features(X, backend, self)
-        n_samples = validation.count_samples(checked)
+        n_samples = count_samples(checked)
         for name in "n_features_in_", "feature_names_in_":
             self.__dict__.pop(name, None)
         if checked is X and not isinstance(X, list):  # An array, so there are no names to look for.
@@ -207,13 +210,13 @@ class BaseSVM(Storable, BaseEstimator, ABC):
             if not plain and len(self.shape_fit_) == 2:
                 validate_data(self, X, "no_validation", reset=False, skip_check_array=True)
             if (key := (backend, home, one_row)) not in self._predictors:
-                self._predictors[key] = Predictor(self._model, backend, home, sparsify=not one_row)
+                self._predictors[key] = Predictor(self._model, backend, home, self._known_sums, sparsify=not one_row)
             yield self._predictors[key], checked
 
-    def _for_scorers(self, model: Model | None = None) -> Self:
+    def _for_scorers(self, model: Model | None = None, known_sums: Array = None) -> Self:
         """A copy, fitted with `model`, whose results are on the host: scikit-learn's metrics need that."""
         twin = object.__new__(type(self))
-        twin.__dict__ = {**vars(self), "_results_on_host": True}
+        twin.__dict__ = {**vars(self), "_results_on_host": True, "_known_sums": known_sums}
         twin._adopt(model or self._model, backend_of(None))
         return twin
 

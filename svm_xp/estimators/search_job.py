@@ -2,23 +2,24 @@
 
 import copy
 import inspect
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn import config_context
+from sklearn import config_context, get_config
 from sklearn.model_selection import ParameterGrid
 
 from svm_xp.backends import HostArray, backend_of, select_backend
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.points import spans
-from svm_xp.problems.model import Model
 from svm_xp.problems.trainer import Data, Trainer
-from svm_xp.problems.training import fit_path
+from svm_xp.problems.training import fit_path, joint_sums
 from svm_xp.solver import Limits
 
 # Bounds the coefficients held at once, over all values of C and all folds of a batch.
@@ -28,6 +29,15 @@ MAX_COEFFICIENTS = 2**24
 class Part(NamedTuple):
     gamma: int  # A place on the grid's axis.
     folds: HostArray
+
+
+class FoldBatch(NamedTuple):
+    """Folds that are solved together, along the whole path of one gamma."""
+
+    template: Any
+    spec: KernelSpec
+    gamma: int
+    folds: list[int]
 
 
 class Cell(NamedTuple):
@@ -59,51 +69,80 @@ class Job:
         template, home = copy.copy(self.template), backend_of(self.X)
         template.max_time = None if self.deadline is None else self.deadline - time.time()
         backend = select_backend(home, template.device)
-        limits, cells = template._limits(backend), []
+        limits, config, scoring = template._limits(backend), get_config(), threading.Lock()
         with backend.running(template.n_threads):
             data = template._checked_data(self.X, self.y, self.sample_weight, backend, home)
-            for part in parts:
-                for cell in self._run_part(template, data, part, limits):
-                    cells.append(cell)
-                    on_cell()
-        return cells
+            batches = [batch for part in parts for batch in self._batches(template, data, part)]
+            batches.sort(key=lambda batch: -batch.spec.gamma)  # The slowest first, so that threads end together.
+            # Much of a round is serial, so batches run side by side, if there is room for all their entries.
+            wanted, each = (
+                min(len(batches), 1 if callable(template.kernel) else backend.n_threads),
+                8 * len(self.y) ** 2,
+            )
+            at_once = max(1, limits.budget.allow(wanted * each) // each)
+            limits = replace(limits, budget=limits.budget.split(at_once))
 
-    def _run_part(self, template: Any, data: Data, part: Part, limits: Limits) -> Iterator[Cell]:
-        template.gamma = self.axes.get("gamma", ["scale"])[part.gamma]
-        # C is walked upwards, and epsilon downwards: each step then only adds to the last solution.
+            def run_batch(batch: FoldBatch) -> list[Cell]:
+                cells = []
+                with config_context(**config | {"enable_metadata_routing": False}):
+                    for cell in self._run_batch(batch, data, limits, scoring):
+                        cells.append(cell)
+                        on_cell()
+                return cells
+
+            return [cell for cells in backend.map_jobs(run_batch, batches, at_once) for cell in cells]
+
+    @cached_property
+    def _places(self) -> list[dict[str, int]]:
+        """The path for one gamma. C is walked upwards, and epsilon downwards: a step only adds to a solution."""
         order = {name: np.argsort(values).tolist() for name, values in self.axes.items() if name != "gamma"}
-        order |= {name: order[name][::-1] for name in order.keys() & {"epsilon"}}
-        places = sorted(ParameterGrid(order), key=lambda place: -self.axes.get("epsilon", [0])[place.get("epsilon", 0)])
-        settings = [{name: self.axes[name][index] for name, index in place.items()} for place in places]
-        path = [replace(template._formulation(), **setting) for setting in settings]
+        return sorted(ParameterGrid(order), key=lambda place: -self.axes.get("epsilon", [0])[place.get("epsilon", 0)])
 
-        # Folds share kernel values, unless each has a gamma of its own from "scale".
+    def _batches(self, template: Any, data: Data, part: Part) -> Iterator[FoldBatch]:
+        """Folds share kernel values, unless each has a gamma of its own from "scale"."""
+        template = copy.copy(template)
+        template.gamma = self.axes.get("gamma", ["scale"])[part.gamma]
         folds_by_kernel: dict[KernelSpec, list[int]] = defaultdict(list)
         for fold in part.folds.tolist():
             folds_by_kernel[template._kernel_spec(self._training_data(data, fold))].append(fold)
-        batch_size = MAX_COEFFICIENTS // (len(path) * data.scheme.n_slots * len(data.labels))
+        size = MAX_COEFFICIENTS // (len(self._places) * data.scheme.n_slots * len(data.labels))
         for spec, folds in folds_by_kernel.items():
-            for batch in spans(len(folds), batch_size):
-                started = time.perf_counter()
-                weightings = np.array([template._weighted(self._training_data(data, f)).weights for f in folds[batch]])
-                trainer = Trainer(data, spec, path[0], limits, weightings)
-                stages = fit_path(trainer, path, template.tol, template._calibration_rng)
-                fit_time = (time.perf_counter() - started) / (len(path) * len(weightings))
-                for place, setting, models in zip(places, settings, stages, strict=True):
-                    for fold, model in zip(folds[batch], models, strict=True):
-                        started = time.perf_counter()
-                        score = self._score(template, setting, model, data, fold)
-                        times = fit_time, time.perf_counter() - started
-                        yield Cell(place | {"gamma": part.gamma}, fold, score, *times, model.status, model.gap)
+            for some in spans(len(folds), size):
+                own = copy.copy(template)
+                if "random_state" in vars(own):  # Batches must not race for a generator's numbers.
+                    own.random_state = copy.deepcopy(own.random_state)
+                yield FoldBatch(own, spec, part.gamma, folds[some])
+
+    def _run_batch(self, batch: FoldBatch, data: Data, limits: Limits, scoring: Any) -> Iterator[Cell]:
+        template, started = batch.template, time.perf_counter()
+        settings = [{name: self.axes[name][index] for name, index in place.items()} for place in self._places]
+        path = [replace(template._formulation(), **setting) for setting in settings]
+        weightings = np.array([template._weighted(self._training_data(data, fold)).weights for fold in batch.folds])
+        trainer = Trainer(data, batch.spec, path[0], limits, weightings)
+        grid = fit_path(trainer, path, template.tol, template._calibration_rng)
+        fit_time = (time.perf_counter() - started) / (len(path) * len(weightings))
+
+        # scikit-learn's scorers ask about the held-out rows as they are. Another may ask about anything.
+        is_plain = type(self.scorer).__module__.startswith("sklearn.")
+        for fold, fits in zip(batch.folds, zip(*grid, strict=True), strict=True):
+            started = time.perf_counter()
+            sums = joint_sums(fits, self.splits[fold][1]) if is_plain else [None] * len(fits)
+            shared_time = (time.perf_counter() - started) / len(fits)
+            for place, setting, fit, known_sums in zip(self._places, settings, fits, sums, strict=True):
+                estimator = template._for_scorers(fit.model(), known_sums)
+                vars(estimator).update(setting)
+                with scoring:  # A scorer need not be safe for threads.
+                    started = time.perf_counter()
+                    score = self._score(estimator, data, fold)
+                times = fit_time, shared_time + time.perf_counter() - started
+                yield Cell(place | {"gamma": batch.gamma}, fold, score, *times, fit.machines.status, fit.machines.gap)
 
     def _training_data(self, data: Data, fold: int) -> Data:
         return replace(data, weights=data.weights * np.bincount(self.splits[fold][0], minlength=len(data.weights)))
 
-    def _score(self, template: Any, setting: dict[str, Any], model: Model, data: Data, fold: int) -> float:
-        estimator = template._for_scorers(model)
-        vars(estimator).update(setting)
+    def _score(self, estimator: Any, data: Data, fold: int) -> float:
         rows, X = self.splits[fold][1], data.X
-        if hasattr(template, "feature_names_in_"):
+        if hasattr(estimator, "feature_names_in_"):
             held_out = self.X.iloc[rows] if hasattr(self.X, "iloc") else self.X[rows]
         elif isinstance(X, list):
             held_out = [X[row] for row in rows]
@@ -113,8 +152,7 @@ class Job:
             )
         weighted = self.sample_weight is not None and _takes_weights(self.scorer)
         options = {"sample_weight": data.weights[rows]} if weighted else {}
-        with config_context(enable_metadata_routing=False):
-            return float(self.scorer(estimator, held_out, self.y[rows], **options))
+        return float(self.scorer(estimator, held_out, self.y[rows], **options))
 
 
 def _takes_weights(scorer: Callable[..., float]) -> bool:

@@ -152,10 +152,6 @@ def checked_weights(sample_weight: Any, n_samples: int) -> HostArray:
     return np.broadcast_to(weights, n_samples).copy()
 
 
-def count_samples(X: Any) -> int:
-    return len(X) if isinstance(X, list) else int(X.shape[0])
-
-
 def host_score(metric: Callable[..., Any], y: Any, predicted: Any, sample_weight: Any) -> float:
     """One of scikit-learn's metrics, which take device arrays only when configured to."""
     y, predicted, weights = (to_host(a) if is_device_array(a) else a for a in (y, predicted, sample_weight))

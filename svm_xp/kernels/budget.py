@@ -37,6 +37,9 @@ class Budget:
     def less(self, held_bytes: int) -> "Budget":
         return Budget(lambda: self._total_bytes - held_bytes)
 
+    def split(self, n_shares: int) -> "Budget":
+        return Budget(lambda: self._total_bytes / n_shares)
+
     @cached_property
     def _total_bytes(self) -> float:
         return max(self._find_total_bytes(), MIN_BUDGET_BYTES)

@@ -12,7 +12,7 @@ from svm_xp.backends import Array, Backend, DType, HostArray, to_host
 from svm_xp.kernels import Kernel
 from svm_xp.kernels.formulas import Embedding
 from svm_xp.kernels.gram import overflow_error
-from svm_xp.kernels.points import spans
+from svm_xp.kernels.points import count_samples, spans
 from svm_xp.problems.decisions import Decider
 from svm_xp.problems.linear import WeightVectors
 from svm_xp.problems.model import Model
@@ -77,16 +77,19 @@ class Expansion:
 
 
 class Predictor:
-    """It keeps the support vectors in the kernel's form, so that one row is quick to predict."""
+    """It keeps the support vectors in the kernel's form, so that one row is quick to predict.
 
-    def __init__(self, model: Model, backend: Backend, home: Backend, *, sparsify: bool) -> None:
-        self.model, self.backend, self.home = model, backend, home
+    With `known_sums`, the kernel's part of each decision value, it serves only the rows that those are of.
+    """
+
+    def __init__(self, model: Model, backend: Backend, home: Backend, known_sums: Array, *, sparsify: bool) -> None:
+        self.model, self.backend, self.home, self._known_sums = model, backend, home, known_sums
         self.decider = Decider(model.scheme, backend)
         self._expansions: dict[DType, Expansion] = {}
         self.kernel: Kernel | None = None
         if model.coef is not None:
             self._weight_vectors = WeightVectors(model.coef, backend)
-        elif model.support.size:
+        elif model.support.size and known_sums is None:
             vectors = model.support_vectors
             self._rows = model.support if vectors is None else np.arange(len(model.support))
             on_host = vectors is None or isinstance(vectors, list) or sp.issparse(vectors)
@@ -105,12 +108,12 @@ class Predictor:
                 raise overflow_error()
             return to_host(finish(values))
 
-        results = self.backend.map(evaluate_band, self._bands(_length(X) if rows is None else len(rows)))
+        results = self.backend.map(evaluate_band, self._bands(count_samples(X) if rows is None else len(rows)))
         return results[0] if len(results) == 1 else np.concatenate(results)
 
     def winners(self, X: Any) -> HostArray:
         """Class numbers: from float32 where its error cannot matter, and else from full precision."""
-        decider, n_rows, kernel = self.decider, _length(X), self.kernel
+        decider, n_rows, kernel = self.decider, count_samples(X), self.kernel
         if kernel is None or not self._gains_from_float32(X, kernel):
             return self.evaluate(X, decider.winners)
         quick = self._expansion(kernel, self.backend.xp.float32)
@@ -128,7 +131,7 @@ class Predictor:
         return winners
 
     def _gains_from_float32(self, X: Any, kernel: Kernel) -> bool:
-        n_rows, xp = _length(X), self.backend.xp
+        n_rows, xp = count_samples(X), self.backend.xp
         work = n_rows * len(self._rows) * kernel.entry_nanoseconds
         if not kernel.may_use_float32 or work < MIN_NANOSECONDS_FOR_FLOAT32 or n_rows < 4 * SAMPLE_ROWS:
             return False
@@ -139,7 +142,7 @@ class Predictor:
 
     def _widening(self, X: Any, quick: Expansion) -> float:
         """The factor that puts the error bars well beyond the errors found on a sample of rows."""
-        xp, sample = self.backend.xp, np.arange(SAMPLE_ROWS) * (_length(X) // SAMPLE_ROWS)
+        xp, sample = self.backend.xp, np.arange(SAMPLE_ROWS) * (count_samples(X) // SAMPLE_ROWS)
         embedded = quick.kernel.embed(X, sample, quick.dtype)
         found = to_host(xp.abs(quick.decisions(embedded) - self._decisions(X, sample)))
         return float(np.max(SAMPLE_SAFETY * found / to_host(quick.errors(embedded)), where=found != 0, initial=1))
@@ -148,7 +151,10 @@ class Predictor:
         backend, model = self.backend, self.model
         if self.kernel is not None:
             return self._expansion(self.kernel, backend.real).decisions(self.kernel.embed(X, rows, backend.real))
-        sums = backend.zeros((len(rows), 1)) if model.coef is None else self._weight_vectors.times(X, rows)
+        if self._known_sums is not None:
+            sums = backend.take(backend.array(self._known_sums), rows)
+        else:
+            sums = backend.zeros((len(rows), 1)) if model.coef is None else self._weight_vectors.times(X, rows)
         return sums + backend.array(model.intercept)
 
     def _expansion(self, kernel: Kernel, dtype: DType) -> Expansion:
@@ -163,7 +169,3 @@ class Predictor:
         if self.kernel is None:
             return spans(n_rows, tile // 4 // width)
         return self.kernel.bands(n_rows, len(self._rows), longest=tile // width)
-
-
-def _length(X: Any) -> int:
-    return len(X) if isinstance(X, list) else int(X.shape[0])

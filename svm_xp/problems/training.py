@@ -1,16 +1,33 @@
 """Fit a path of formulations under several weightings. A plain fit has one of each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from svm_xp.backends import HostArray
+from svm_xp.backends import Array, HostArray
+from svm_xp.kernels import LinearKernel
+from svm_xp.kernels.points import spans
 from svm_xp.problems.calibration import Calibrator
 from svm_xp.problems.formulations import Formulation
 from svm_xp.problems.machines import Machines
 from svm_xp.problems.model import Model
 from svm_xp.problems.trainer import Trainer
+
+
+class Fit(NamedTuple):
+    """One formulation under one weighting. A model copies its support vectors, so it is built on request."""
+
+    trainer: Trainer
+    formulation: Formulation
+    weights: HostArray  # Of the caller's rows.
+    machines: Machines
+    calibrator: Calibrator | None
+
+    def model(self) -> Model:
+        model = self.trainer.model(self.machines, self.formulation, self.weights)
+        return model if self.calibrator is None else replace(model, calibration=self.calibrator.finish())
 
 
 def fit_path(
@@ -19,11 +36,10 @@ def fit_path(
     tol: float,
     calibration_rng: Callable[[], np.random.RandomState | None],
     earlier: Model | None = None,
-) -> Iterator[list[Model]]:
-    """For each formulation, a model for each of the trainer's weightings.
+) -> list[list[Fit]]:
+    """For each formulation, a fit for each of the trainer's weightings.
 
     Each formulation starts from the solution of the one before, and the first from `earlier`.
-    Everything is solved before this returns; only the models are built as they are asked for.
     """
     weightings = trainer.merged_weightings
     first_starts = None
@@ -32,31 +48,44 @@ def fit_path(
         table[:, earlier.support] = earlier.dual_coef
         first_starts = [trainer.set.merge(table)] * len(weightings)
 
-    def new_entry(weights: HostArray) -> tuple[Machines, Calibrator | None]:
+    def new_fit(formulation: Formulation, weights: HostArray, merged: HostArray) -> Fit:
         rng = calibration_rng()
-        return trainer.new_machines(), None if rng is None else Calibrator(trainer, weights, rng)
+        calibrator = None if rng is None else Calibrator(trainer, merged, rng)
+        return Fit(trainer, formulation, weights, trainer.new_machines(), calibrator)
 
-    grid = [[new_entry(weights) for weights in weightings] for _ in path]
+    grid = [[new_fit(step, *both) for both in zip(trainer.weightings, weightings, strict=True)] for step in path]
     for wave, gram in trainer.waves():
-        for step, (formulation, stage) in enumerate(zip(path, grid, strict=True)):
+        for step, (formulation, fits) in enumerate(zip(path, grid, strict=True)):
             starts = first_starts
             if step:
                 bounds = path[step - 1].bound, formulation.bound
                 last = zip(grid[step - 1], weightings, strict=True)
-                starts = [_follow_bounds(machines.beta, weights, *bounds) for (machines, _), weights in last]
+                starts = [_follow_bounds(fit.machines.beta, weights, *bounds) for fit, weights in last]
             for solved in trainer.solve(wave, gram, formulation, weightings, starts, tol):
                 for weighting in set(solved.weightings.tolist()):
-                    stage[weighting][0].store(solved, weighting)
-            for machines, calibrator in stage:
-                if calibrator is not None:  # Afterwards, so that the model is the same to the bit without.
-                    calibrator.add_wave(wave, gram, formulation, machines, tol)
+                    fits[weighting].machines.store(solved, weighting)
+            for fit in fits:
+                if fit.calibrator is not None:  # Afterwards, so that the model is the same to the bit without.
+                    fit.calibrator.add_wave(wave, gram, formulation, fit.machines, tol)
+    return grid
 
-    def models(formulation: Formulation, stage: list[tuple[Machines, Calibrator | None]]) -> Iterator[Model]:
-        for (machines, calibrator), weights in zip(stage, trainer.weightings, strict=True):
-            model = trainer.model(machines, formulation, weights)
-            yield model if calibrator is None else replace(model, calibration=calibrator.finish())
 
-    return (list(models(formulation, stage)) for formulation, stage in zip(path, grid, strict=True))
+def joint_sums(fits: Sequence[Fit], rows: HostArray) -> Sequence[Array | None]:
+    """Each fit's decision values on some of the caller's rows, less the intercepts, from one pass over the kernel.
+
+    None where a model's own prediction is quicker: it has weight vectors, or packs its class pairs.
+    """
+    trainer = fits[0].trainer
+    data, kernel, backend = trainer.data, trainer.kernel, trainer.data.backend
+    if data.scheme.is_pairwise or isinstance(kernel, LinearKernel):
+        return [None] * len(fits)
+    coefficients = np.concatenate([fit.machines.beta / fit.machines.divisor[:, None] for fit in fits])
+    support = np.flatnonzero(coefficients.any(axis=0))
+    if not (support.size and rows.size):
+        return [None] * len(fits)
+    points = (kernel.embed(data.X, chosen, backend.real).points for chosen in (rows, trainer.set.rows[support]))
+    sums = kernel.product(*points, backend.array(coefficients[:, support].T))
+    return [sums[:, part] for part in spans(len(coefficients), data.scheme.n_slots)]
 
 
 def _follow_bounds(beta: HostArray, weights: HostArray, old: float, new: float) -> HostArray:

@@ -8,10 +8,10 @@ import numpy as np
 
 from svm_xp.backends import Array, HostArray, to_host
 from svm_xp.backends.array_steps import Blocks
-from svm_xp.backends.smo_rules import can_fall, can_rise, in_group
+from svm_xp.backends.smo_rules import in_group
 from svm_xp.kernels import Gram
 from svm_xp.kernels.points import spans
-from svm_xp.solver.optimality import Iterate, kkt_gap, steepest
+from svm_xp.solver.optimality import Iterate, is_free, kkt_gap, steepest
 from svm_xp.solver.state import State
 from svm_xp.solver.working_set import Claims, Selector, violations
 
@@ -142,7 +142,7 @@ class Batch:
     def _accept(self, chosen: Selection, beta: Array) -> None:
         backend, xp = self.backend, self.backend.xp
         if not self.is_whole:
-            free = can_rise(beta, chosen.upper) & can_fall(beta, chosen.lower)
+            free = is_free(beta, chosen.lower, chosen.upper)
             strength = xp.astype(free, xp.int32) + xp.astype(free & chosen.unclaimed, xp.int32)
             self.last = Claims(chosen.positions, strength)
             self.selector.redraw()

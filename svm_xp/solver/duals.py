@@ -8,6 +8,7 @@ import numpy as np
 
 from svm_xp.backends import HostArray
 from svm_xp.backends.smo_rules import in_group
+from svm_xp.solver.optimality import is_free
 
 
 class Duals(NamedTuple):
@@ -34,7 +35,7 @@ class Duals(NamedTuple):
         beta = np.minimum(np.maximum(beta, self.lower), self.upper)
         for group in range(self.n_groups):
             member = in_group(self.upper, group, self.n_groups)
-            free = (self.lower < beta) & (beta < self.upper)
+            free = is_free(beta, self.lower, self.upper)
             for stage, movable in enumerate([member & free, member & (beta != 0), member]):
                 missing = self.sums[:, [group]] - np.sum(beta * member, axis=1, keepdims=True)
                 rounding = 1e-15 * (np.abs(beta).sum(axis=1, keepdims=True) + np.abs(missing))

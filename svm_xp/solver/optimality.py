@@ -29,6 +29,10 @@ class Iterate(NamedTuple):
         return ends
 
 
+def is_free(beta: Array, lower: Array, upper: Array) -> Array:
+    return can_rise(beta, upper) & can_fall(beta, lower)
+
+
 def steepest(ends: list[Array], xp: Any) -> list[Array]:
     return [xp.max(end, axis=1) for end in ends]
 
@@ -47,7 +51,7 @@ def midpoints(slopes: list[HostArray]) -> HostArray:
 
 def levels(iterate: Iterate, n_groups: int) -> HostArray:
     """The multiplier of each sum, as LIBSVM takes it: the mean gradient of the free variables."""
-    free = can_rise(iterate.beta, iterate.upper) & can_fall(iterate.beta, iterate.lower)
+    free = is_free(iterate.beta, iterate.lower, iterate.upper)
     members = np.array([free & in_group(iterate.upper, group, n_groups) for group in range(n_groups)])
     counts = members.sum(axis=2).T
     means = np.vecdot(members, iterate.gradient).T / counts

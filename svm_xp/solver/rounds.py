@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from svm_xp.backends import HostArray
-from svm_xp.backends.smo_rules import can_fall, can_rise
 from svm_xp.kernels import Gram
 from svm_xp.solver import precision, shrinking
 from svm_xp.solver.batch import Batch, Round
 from svm_xp.solver.duals import Status
 from svm_xp.solver.limits import Limits
+from svm_xp.solver.optimality import is_free
 from svm_xp.solver.state import State
 
 # Within this factor of its goal, a problem may be done after any round.
@@ -61,7 +61,7 @@ def _plan_working_set(state: State, problems: HostArray, last: Round | None, gra
     if not gram.has_neighbourhoods:
         return size, False
     beta, _, lower, upper = state.iterate(problems)
-    return size, bool(np.count_nonzero(can_rise(beta, upper) & can_fall(beta, lower)) > len(problems) * size)
+    return size, bool(np.count_nonzero(is_free(beta, lower, upper)) > len(problems) * size)
 
 
 def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostArray:
@@ -75,7 +75,7 @@ def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostA
     state.idle[problems] = ~changes.any(axis=1)
     precision.record_changes(state, problems, done.positions, changes, gram)
     if gram.working_set_size < gram.n_variables:
-        free = can_rise(done.beta, state.duals.upper[places]) & can_fall(done.beta, state.duals.lower[places])
+        free = is_free(done.beta, state.duals.lower[places], state.duals.upper[places])
         gram.expect(state.layouts[problems], done.positions, free)
     return changes
 
