@@ -121,6 +121,9 @@ class Gram(ABC):
     def expect(self, layouts: HostArray, positions: HostArray, likely: HostArray) -> None:  # noqa: B027
         """A hint that the variables marked `likely` will change again after their next product."""
 
+    def expect_all(self) -> None:  # noqa: B027
+        """A hint that every variable that changes will change again."""
+
     def exact_product(self, layout: int, beta: HostArray, positions: HostArray) -> HostArray:
         """`K[positions] @ beta[p]` in full precision, for problems of one layout."""
         rows = self.layouts.rows[layout]

@@ -109,6 +109,9 @@ class CachedGram(StripGram):
     def expect(self, layouts: HostArray, positions: HostArray, likely: HostArray) -> None:
         self._expected[self.layouts.rows[layouts[:, None], positions][likely]] = True
 
+    def expect_all(self) -> None:
+        self._expected[:] = True
+
     @property
     def _held_bytes(self) -> int:
         return self._cache_bytes

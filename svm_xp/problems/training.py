@@ -55,6 +55,8 @@ def fit_path(
 
     grid = [[new_fit(step, *both) for both in zip(trainer.weightings, weightings, strict=True)] for step in path]
     for wave, gram in trainer.waves():
+        if len(path) > 1:
+            gram.expect_all()
         for step, (formulation, fits) in enumerate(zip(path, grid, strict=True)):
             starts = first_starts
             if step:

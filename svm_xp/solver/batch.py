@@ -16,7 +16,8 @@ from svm_xp.solver.state import State
 from svm_xp.solver.working_set import Claims, Selector, violations
 
 # A block is solved until its gap is this share of the problem's: the rest is about to change.
-BLOCK_REDUCTION = 0.1
+# A batch's steps run in parallel, so it takes more of them to save rounds.
+BLOCK_REDUCTION, BLOCK_REDUCTION_IN_BATCH = 0.1, 0.03
 # Aiming a little under the goal saves the round that would find it just missed.
 GOAL_MARGIN = 0.8
 # Bounds the time between two looks at the clock and at Ctrl-C.
@@ -93,8 +94,9 @@ class Batch:
         """Improve a working set of `size` variables in each problem, and wait for the device once."""
         backend, xp = self.backend, self.backend.xp
         chosen = Selection(*self._in_parts(lambda part: self._select(part, size, by_neighbourhood), self._scans()))
-        # A whole problem goes as far as its block's own gradient can be trusted.
-        reduction = 1000 * self.gram.eps if self.is_whole else BLOCK_REDUCTION
+        reduction = BLOCK_REDUCTION if len(goal) == 1 else BLOCK_REDUCTION_IN_BATCH
+        if self.is_whole:  # It goes as far as its block's own gradient can be trusted.
+            reduction = 1000 * self.gram.eps
         target = xp.maximum(backend.array(GOAL_MARGIN * goal), reduction * xp.minimum(chosen.gap, self.state.wild_gap))
         max_steps = backend.array(np.minimum(steps_left, MAX_STEPS_PER_VARIABLE * max(size, 1000 // len(goal))))
 

@@ -13,7 +13,7 @@ from svm_xp.solver.duals import Duals
 from svm_xp.solver.optimality import kkt_gap, levels, steepest
 from svm_xp.solver.state import State
 
-# A lone problem that converges within this effort for each variable never repays an inner dual.
+# A problem that converges within this effort for each variable never repays an inner dual.
 DUE_AFTER_EFFORT = 3
 # The inner dual has this many variables for each violator, so that few are missed ...
 SIZE_PER_VIOLATOR, MIN_SIZE = 2, 500
@@ -26,8 +26,8 @@ REDUCTION = 0.003
 def is_due(effort: HostArray, n_violators: HostArray, gram: Gram) -> bool:
     if gram.working_set_size == gram.n_variables or len(gram.layouts.rows) > 1:
         return False
+    is_slow = effort.min() > DUE_AFTER_EFFORT * gram.layouts.width
     # The problems of a batch share one inner dual, and each brings violators of its own.
-    is_slow = len(effort) > 1 or effort[0] > DUE_AFTER_EFFORT * gram.layouts.width
     return is_slow and _could_pay(n_violators.max() * len(effort) ** 0.5, gram)
 
 
