@@ -22,6 +22,11 @@ def changed(change, **options):
     return lambda: change(*data(**options))
 
 
+def with_outliers(X, y):
+    X[::1000] *= 1000
+    return X, y
+
+
 def torch_tensors(X, y):
     return importlib.import_module("torch").asarray(X), y
 
@@ -34,8 +39,11 @@ CORNERS = {
     "1,000 classes": (lambda: data(n_classes=1000, class_sep=3), {}),
     "2 features": (lambda: data(20_000, 2, flip_y=0.1), {}),
     "10,000 features": (lambda: data(2000, 10_000), {}),
+    "2,000 features": (lambda: data(10_000, 2000), {}),
+    "outliers": (changed(with_outliers), {"gamma": 0.02}),
     "tiny gamma": (data, {"gamma": 1e-7}),
     "huge gamma": (data, {"gamma": 100}),
+    "huge gamma, 500 features": (lambda: data(n_features=500), {"gamma": 100}),
     "tiny C": (data, {"C": 1e-4}),
     "huge C": (lambda: data(flip_y=0.1), {"C": 1e5}),
     "equal rows": (changed(lambda X, y: (X[:, :6] > 0, y), n_rows=20_000), {}),

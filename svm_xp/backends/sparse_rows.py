@@ -41,3 +41,8 @@ def keep_columns(matrix: Any, columns: np.ndarray) -> Any:
     places = np.searchsorted(columns, matrix.indices)
     places[np.append(columns, -1)[places] != matrix.indices] = columns.size
     return sp.csr_array((matrix.data, places, matrix.indptr), shape=(matrix.shape[0], columns.size + 1))
+
+
+def row_sums(matrix: Any, values: np.ndarray) -> np.ndarray:
+    """For each row of a CSR matrix, the sum of `values`, which has one for each entry."""
+    return sp.csr_array((values, np.zeros_like(matrix.indices), matrix.indptr), (matrix.shape[0], 1)) @ np.ones(1)

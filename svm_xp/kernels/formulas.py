@@ -9,10 +9,8 @@ import numpy as np
 
 from svm_xp.backends import Array, Backend, DType, HostArray
 from svm_xp.kernels.frame import Frame
+from svm_xp.kernels.gaussian import FAR_IN_FULL_PRECISION, FEW_POINTS, fill_gaussian, limit_for_products
 from svm_xp.kernels.points import Points, spans
-
-# Beyond this |z|^2, a distance taken from products would lose more than four digits.
-MAX_REACH_FOR_PRODUCTS = 2e4
 
 
 class Embedding(NamedTuple):
@@ -132,24 +130,22 @@ class SigmoidKernel(AffineKernel):
 
 
 class RbfKernel(FeatureKernel):
-    """`exp(-gamma * |x - y|^2)`. The exponent is `z_i @ z_j - |z_i|^2 / 2 - |z_j|^2 / 2`."""
+    """`exp(-gamma * |x - y|^2)`."""
 
     is_local = True
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         scale = math.sqrt(2) * math.sqrt(self.gamma)
         points, norms = self.frame.embed(X, rows, scale, lambda norms: -0.5 * norms, dtype)
-        return Embedding(points, np.ones(len(rows)), np.sqrt(1 + np.minimum(norms, MAX_REACH_FOR_PRODUCTS)))
+        far = limit_for_products(dtype, self.backend)
+        errors = np.minimum(norms, far)
+        if points.reach > far and dtype != self.backend.real:
+            # Rounded coordinates err by |z|. And with many far points, checking float32 would cost what it saves.
+            errors = norms if np.mean(norms > far) > FEW_POINTS else np.maximum(errors, np.sqrt(norms))
+        return Embedding(points, np.ones(len(rows)), np.sqrt(1 + errors))
 
     def fill(self, left: Points, right: Points, out: Array) -> None:
-        # If only one side is far out, its entries are zero however they are rounded.
-        nearer, farther = sorted((left.reach, right.reach))
-        if nearer <= MAX_REACH_FOR_PRODUCTS and farther < 1e30:
-            left.products_into(right, out)
-        else:
-            left.distances_into(right, 2, out)
-            out *= -0.5
-        self.backend.apply("exp", out)
+        fill_gaussian(left, right, out, self.backend)
 
 
 class LaplacianKernel(FeatureKernel):
@@ -159,7 +155,7 @@ class LaplacianKernel(FeatureKernel):
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         points, norms = self.frame.embed(X, rows, self.gamma, lambda norms: norms, dtype)
-        lengths = np.minimum(np.sqrt(norms * max(1, self.frame.width)), MAX_REACH_FOR_PRODUCTS)
+        lengths = np.minimum(np.sqrt(norms * max(1, self.frame.width)), FAR_IN_FULL_PRECISION)
         return Embedding(points, np.ones(len(rows)), np.sqrt(1 + lengths))
 
     def fill(self, left: Points, right: Points, out: Array) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
-from svm_xp.backends.sparse_rows import keep_columns
+from svm_xp.backends.sparse_rows import keep_columns, row_sums
 from svm_xp.kernels.points import DensePoints, Points, SparsePoints, spans
 
 SAMPLE_ROWS = 127  # Enough to place an origin and to judge sparsity.
@@ -109,8 +109,7 @@ class Frame:
     ) -> tuple[Points, HostArray]:
         host_dtype = np.float32 if dtype == self.backend.xp.float32 else np.float64
         matrix.data *= scale
-        norms = sp.csr_array((matrix.data**2, np.zeros_like(matrix.indices), matrix.indptr), (matrix.shape[0], 1))
-        norms = norms @ np.ones(1)
+        norms = row_sums(matrix, matrix.data**2)
         if self.columns is not None:
             matrix = keep_columns(matrix, self.columns)
         matrix.data = matrix.data.astype(host_dtype, copy=False)

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
+from svm_xp.backends.sparse_rows import row_sums
 
 # BLAS halves the work of `A @ A.T`, which from here on repays adding the offsets apart.
 SYMMETRIC_FROM_FEATURES = 128
@@ -35,6 +36,18 @@ class DensePoints:
     def coordinates(self) -> Array:
         return self.array[..., :-2]
 
+    @property
+    def offsets(self) -> Array:
+        return self.array[..., -2]
+
+    @property
+    def width(self) -> int:
+        return self.array.shape[-1]
+
+    def rough(self) -> "DensePoints":
+        xp = self.backend.xp
+        return DensePoints(self.backend, xp.astype(self.array, xp.float32, copy=False), self.reach)
+
     def take(self, rows: Array) -> "DensePoints":
         return DensePoints(self.backend, self.backend.take(self.array, rows), self.reach)
 
@@ -42,8 +55,8 @@ class DensePoints:
         return DensePoints(self.backend, self.array[part, :], self.reach)
 
     def products_into(self, other: "DensePoints", out: Array) -> None:
-        if other is self and self.array.shape[-1] > SYMMETRIC_FROM_FEATURES:
-            coordinates, offsets = self.coordinates, self.array[..., -2]
+        if other is self and self.width > SYMMETRIC_FROM_FEATURES:
+            coordinates, offsets = self.coordinates, self.offsets
             self.backend.matmul_into(coordinates, coordinates.mT, out)
             out += offsets[..., None]
             out += offsets[..., None, :]
@@ -56,6 +69,12 @@ class DensePoints:
         left, right = self.coordinates, other.coordinates
         for block in np.ndindex(out.shape[:-2]):
             self.backend.distances_into(left[*block, ...], right[*block, ...], power, out[*block, ...])
+
+    def squared_distances(self, rows: Array, other: "DensePoints", other_rows: Array) -> Array:
+        """Between `rows` and `other_rows`, pair by pair. Rows count on through a stack."""
+        xp, take, flat = self.backend.xp, self.backend.take, (-1, self.width)
+        differences = take(xp.reshape(self.array, flat), rows) - take(xp.reshape(other.array, flat), other_rows)
+        return xp.vecdot(differences[:, :-2], differences[:, :-2])
 
     def combine(self, weights: Array) -> Array:
         """`weights @ z`."""
@@ -80,6 +99,17 @@ class SparsePoints:
 
     def __len__(self) -> int:
         return len(self.sparse.rows)
+
+    @property
+    def offsets(self) -> Array:
+        return self.backend.array(self.sparse.own_offsets(), self.dtype)
+
+    @property
+    def width(self) -> int:
+        return 1 + self.sparse.matrix.nnz // self.sparse.matrix.shape[0]
+
+    def rough(self) -> "SparsePoints":
+        return self  # The sparse product costs about as much in either precision.
 
     def take(self, rows: Array) -> "SparsePoints":
         return self.span(to_host(rows))
@@ -113,6 +143,14 @@ class SparsePoints:
                 dense = [backend.densify(side[:, columns[some]], out.dtype) for side in (few, by_column)]
                 backend.distances_into(dense[0], dense[1], power, part)
                 out[rows, :] += part
+
+    def squared_distances(self, rows: Array, other: "SparsePoints", other_rows: Array) -> Array:
+        own = self.take(rows).sparse.own_matrix()
+        differences = own - other.take(other_rows).sparse.own_matrix()
+        # Entries that share a frame's spare column, the last, have been added up before being squared.
+        last = np.where(own.indices == own.shape[1] - 1, own.data, 0).astype(np.float64)
+        amends = row_sums(own, last**2) - row_sums(own, last) ** 2
+        return self.backend.array(row_sums(differences, differences.data**2) + amends, self.dtype)
 
     def combine(self, weights: Array) -> HostArray:
         return to_host(weights) @ self.sparse.own_matrix()

@@ -12,7 +12,8 @@ from svm_xp.kernels.points import Points, spans
 from svm_xp.kernels.row_cache import RowCache
 from svm_xp.kernels.whole import WholeGram, fits_whole
 
-MIN_WORKING_SET, MAX_WORKING_SET = 64, 2048
+# Fewer rows make a slow matrix product. So does a width of 2,048, whose rows collide in the CPU's cache.
+MIN_WORKING_SET, MAX_WORKING_SET = 256, 2016
 TILE_ROWS = 256  # A strip is as wide as makes a tile with this many changed rows.
 # From this cost of an entry on, every row is worth its memory at the first request.
 ALWAYS_CACHE_NANOSECONDS = 3.0

@@ -14,9 +14,9 @@ MAX_VARIABLES, MAX_VARIABLES_IN_MANY_PAIRS, MAX_VARIABLES_UNSTACKED = 1500, 640,
 
 def holds_whole(kernel: Kernel, n_variables: int, n_layouts: int, budget: Budget) -> bool:
     limit = MAX_VARIABLES if n_layouts <= 6 else MAX_VARIABLES_IN_MANY_PAIRS
-    return n_variables <= (limit if kernel.stacked_width else MAX_VARIABLES_UNSTACKED) and fits_whole(
-        kernel, n_variables, budget
-    )
+    # About as many rows as there are features become support vectors, and symmetry halves the whole.
+    limit = max(limit, 2 * kernel.stacked_width) if kernel.stacked_width else MAX_VARIABLES_UNSTACKED
+    return n_variables <= limit and fits_whole(kernel, n_variables, budget)
 
 
 def fits_whole(kernel: Kernel, n_variables: int, budget: Budget) -> bool:

@@ -54,7 +54,7 @@ class Trainer:
         self.data, self.spec, self.kind, self.watcher = data, spec, kind, watcher
         self.limits = limits if watcher is None else replace(limits, report=watcher.report)
         has_features = isinstance(spec.name, str) and spec.name != "precomputed"
-        self.set = TrainingSet(data.backend, data.X, data.labels, data.targets, weightings, merge=has_features)
+        self.set = TrainingSet(data.backend, data.X, data.labels, data.targets, weightings, has_features=has_features)
         self.merged_weightings = self.set.merge(weightings)
         self.kernel = spec.bind(data.backend, data.home, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
 

@@ -16,17 +16,25 @@ class TrainingSet:
     """`rows` indexes the caller's data, and `merged_into` maps that to a place in `rows`, or -1.
 
     Ties between variables are broken by position, so shuffling makes sorted data as good as any.
+    A supplied kernel's rows stay in order, in which its matrix is quicker to read.
     """
 
     def __init__(
-        self, backend: Backend, X: Any, labels: HostArray, targets: HostArray, weightings: HostArray, *, merge: bool
+        self,
+        backend: Backend,
+        X: Any,
+        labels: HostArray,
+        targets: HostArray,
+        weightings: HostArray,
+        *,
+        has_features: bool,
     ) -> None:
         weights = weightings.max(axis=0)
         used = np.flatnonzero(weights)
         leader = np.arange(len(weights))
         rows = used
-        if len(used) >= MIN_ROWS_TO_ARRANGE:
-            if merge and _keeps_equal_weights_equal(weightings, labels, weights):
+        if has_features and len(used) >= MIN_ROWS_TO_ARRANGE:
+            if _keeps_equal_weights_equal(weightings, labels, weights):
                 leader = _first_equal_rows(backend, X, np.vstack([labels, targets, weights]))
             rows = np.random.default_rng(0).permutation(used[leader[used] == used])
         self.rows = rows[np.argsort(labels[rows], kind="stable")]

@@ -1,0 +1,64 @@
+"""`exp(-|z_i - z_j|^2 / 2)`, to full precision however far out the points are.
+
+One matrix product gives the exponents, as `z_i @ z_j - |z_i|^2 / 2 - |z_j|^2 / 2`. Its error grows with
+`|z|^2`, which matters only for two points that are far from the origin and close to each other. Such
+pairs are usually few, be it under a huge gamma or among outliers, and are done again from differences.
+"""
+
+import math
+
+from svm_xp.backends import Array, Backend, DType, to_host
+from svm_xp.kernels.points import Points, spans
+
+# Beyond this |z|^2 a point is far: a product loses most of float32's digits, or four of full precision.
+FAR, FAR_IN_FULL_PRECISION = 4e3, 2e4
+OVERFLOWING = 1e30
+VANISHING_EXPONENT = -600.0
+ROUGH_ERROR = 1e-4  # Of a float32 product, as a share of |z|^2, with room to spare.
+FEW_POINTS, FEW_PAIRS = 1 / 8, 1 / 32
+
+
+def limit_for_products(dtype: DType, backend: Backend) -> float:
+    return FAR_IN_FULL_PRECISION if dtype == backend.real else FAR
+
+
+def fill_gaussian(left: Points, right: Points, out: Array, backend: Backend) -> None:
+    # If only one side is far out, its entries are zero however they are rounded.
+    nearer, farther = sorted((left.reach, right.reach))
+    if nearer > FAR and farther < OVERFLOWING and _fill_and_mend(left, right, out, backend):
+        return
+    if nearer <= limit_for_products(out.dtype, backend) and farther < OVERFLOWING:
+        left.products_into(right, out)
+    else:
+        left.distances_into(right, 2, out)
+        out *= -0.5
+    backend.apply("exp", out)
+
+
+def _fill_and_mend(left: Points, right: Points, out: Array, backend: Backend) -> bool:
+    """False if too many pairs would need mending."""
+    xp, (height, width) = backend.xp, out.shape[-2:]
+    norms = -2 * left.offsets[..., None]
+    far = norms > FAR
+    least = VANISHING_EXPONENT - ROUGH_ERROR * norms
+    if to_host(xp.count_nonzero(far)) > FEW_POINTS * math.prod(far.shape):
+        # Nearly every entry should be zero, and float32 is enough to find the others.
+        rough = left.rough()
+        exponents = backend.empty(out.shape, rough.dtype)
+        rough.products_into(rough if right is left else right.rough(), exponents)
+        doubtful = exponents > xp.astype(least, rough.dtype)
+        out[...] = 0.0
+    else:
+        left.products_into(right, out)
+        doubtful = out > xp.where(far, least, xp.inf)
+        backend.apply("exp", out)
+
+    (places,) = xp.nonzero(xp.reshape(doubtful, (-1,)))
+    if places.shape[0] > FEW_PAIRS * math.prod(out.shape) + math.prod(far.shape):
+        return False
+    for some in spans(places.shape[0], backend.tile_entries // 4 // left.width):
+        rows, columns = places[some] // width, places[some] % width
+        entries = -0.5 * left.squared_distances(rows, right, rows // height * width + columns)
+        backend.apply("exp", entries)
+        out[...] = xp.reshape(backend.put(xp.reshape(out, (-1, width)), rows, columns, entries), out.shape)
+    return True
