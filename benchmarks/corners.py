@@ -40,6 +40,7 @@ CORNERS = {
     "2 features": (lambda: data(20_000, 2, flip_y=0.1), {}),
     "10,000 features": (lambda: data(2000, 10_000), {}),
     "2,000 features": (lambda: data(10_000, 2000), {}),
+    "500 features": (lambda: data(n_features=500), {}),
     "outliers": (changed(with_outliers), {"gamma": 0.02}),
     "tiny gamma": (data, {"gamma": 1e-7}),
     "huge gamma": (data, {"gamma": 100}),

@@ -108,6 +108,9 @@ class Backend:
         taken = xp.take(array, xp.reshape(self.array(rows), (-1,)), axis=0)
         return xp.reshape(taken, (*rows.shape, *array.shape[1:]))
 
+    def submatrix(self, matrix: Array, rows: HostArray, columns: HostArray) -> Array:
+        return matrix[self.array(rows[:, None]), self.array(columns[None, :])]
+
     def put(self, matrix: Array, rows: Array, columns: Array, values: Array) -> Array:
         """`matrix` with `[rows, columns] = values`, at distinct places. It may be overwritten."""
         xp = self.xp

@@ -35,10 +35,11 @@ def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> A
             out[block, columns, rows] = tile.T
 
     threads_each = -(-backend.n_threads // count) if height * width * kernel.entry_nanoseconds > 5e5 else 1
+    side = min(height // math.isqrt(2 * threads_each) + 1, math.isqrt(backend.tile_entries))  # Of a mirrored tile.
     if kernel.stacked_width and per_block <= backend.tile_entries and threads_each == 1:
         backend.map(fill_stack, spans(count, backend.tile_entries // 2 // per_block))
-    elif right is left and kernel.entry_nanoseconds > MIRROR_NANOSECONDS and threads_each > 1:
-        bands = spans(height, height // math.isqrt(2 * threads_each) + 1)
+    elif right is left and kernel.entry_nanoseconds > MIRROR_NANOSECONDS and side < height:
+        bands = spans(height, side)
         tiles = [(rows, columns) for rows in bands for columns in bands if columns.start <= rows.start]
         tiles.sort(key=lambda tile: tile[0] == tile[1])  # The cheap ones last, to even out the threads.
         backend.map(fill_mirrored, [(block, *tile) for tile in tiles for block in range(count)])

@@ -103,7 +103,7 @@ class Gram(ABC):
     def block(self, layouts: HostArray, positions: Array) -> Array:
         """The square matrix of each problem's working set: `(problems, size, size)`."""
         rows = self._device_rows[self.backend.array(layouts[:, None]), positions]
-        return build_blocks(self.kernel, self.points, rows, rows)
+        return build_blocks(*self._served(), rows, rows)
 
     @abstractmethod
     def product(self, layouts: HostArray, positions: HostArray, changes: HostArray) -> Array:
@@ -111,8 +111,12 @@ class Gram(ABC):
 
     def whole_rows(self, positions: Array) -> Array:
         """`K[positions]` in the only layout."""
-        rows = self._device_rows[0, :]
-        return self.backend.xp.take(self.kernel.entries(self.points.take(rows[positions]), self.points), rows, axis=1)
+        rows, (kernel, points) = self._device_rows[0, :], self._served()
+        return self.backend.xp.take(kernel.entries(points.take(rows[positions]), points), rows, axis=1)
+
+    def _served(self) -> tuple[Kernel, Points]:
+        """The quickest way to entries."""
+        return self.kernel, self.points
 
     def restricted(self, positions: HostArray) -> "Gram":
         """The operator for some variables of the only layout. One that holds everything is never asked."""
@@ -123,6 +127,9 @@ class Gram(ABC):
 
     def expect_all(self) -> None:  # noqa: B027
         """A hint that every variable that changes will change again."""
+
+    def expect_violators(self, count: int) -> None:  # noqa: B027
+        """A hint that this many variables violate, and so may yet change."""
 
     def exact_product(self, layout: int, beta: HostArray, positions: HostArray) -> HostArray:
         """`K[positions] @ beta[p]` in full precision, for problems of one layout."""

@@ -5,13 +5,17 @@ import numpy as np
 from svm_xp.kernels.budget import Budget
 from svm_xp.kernels.formulas import LinearKernel
 from svm_xp.kernels.gram import Gram, Layouts, Source, overflow_error
+from svm_xp.kernels.matrix import MatrixGram
 from svm_xp.kernels.strips import CachedGram, LinearGram
+from svm_xp.kernels.supplied import PrecomputedKernel
 from svm_xp.kernels.whole import WholeGram
 
 # With less work than this, float32 saves less than its check costs.
 MIN_NANOSECONDS_FOR_FLOAT32 = 1e6
 # With this many rows for each feature, two passes over the data beat reading kernel rows.
 ROWS_PER_LINEAR_FEATURE = 10
+# From this cost of an entry on, computing the whole matrix by symmetry can pay.
+MIN_NANOSECONDS_TO_STORE = 8.0
 
 
 def make_gram(source: Source, layouts: Layouts, budget: Budget, *, whole: bool) -> Gram:
@@ -19,6 +23,8 @@ def make_gram(source: Source, layouts: Layouts, budget: Budget, *, whole: bool) 
     operator: type[Gram] = WholeGram if whole else CachedGram
     if not whole and isinstance(kernel, LinearKernel) and layouts.width > ROWS_PER_LINEAR_FEATURE * kernel.frame.width:
         operator = LinearGram
+    elif not whole and len(layouts.starts) == 2 and _suits_matrix(source):
+        operator = MatrixGram
     nanoseconds = len(layouts.rows) * layouts.width**2 * kernel.entry_nanoseconds
     quick = kernel.may_use_float32 and operator is not LinearGram and nanoseconds > MIN_NANOSECONDS_FOR_FLOAT32
     embedding = source.embed(backend.xp.float32 if quick else backend.real)
@@ -27,3 +33,10 @@ def make_gram(source: Source, layouts: Layouts, budget: Budget, *, whole: bool) 
     if quick and not embedding.suits_float32():
         embedding = source.embed(backend.real)
     return operator(source, embedding, layouts, budget)
+
+
+def _suits_matrix(source: Source) -> bool:
+    kernel = source.kernel
+    if isinstance(kernel, PrecomputedKernel):  # Its rows are summed as they are.
+        return bool(source.X.dtype == kernel.backend.real)
+    return kernel.entry_nanoseconds >= MIN_NANOSECONDS_TO_STORE

@@ -37,6 +37,8 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
         size, crowded = _plan_working_set(state, problems, done, gram)
         done = batch.optimise(goal[problems], steps_left[problems], size, by_neighbourhood=crowded)
         batch.update_gradient(done.positions, _record(state, problems, done, gram))
+        if limits.deadline is None:  # What the operator does about it takes too long to fit between two looks.
+            gram.expect_violators(int(done.violators_before.sum()))
 
         may_be_done = batch.is_whole or bool((done.gap_before < NEAR_GOAL * goal[problems]).any())
         _report(state, float(done.gap_before.max()), limits)
