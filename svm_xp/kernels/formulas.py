@@ -38,6 +38,11 @@ class Kernel(ABC):
     may_use_float32 = True
     is_local = False  # Whether an entry measures how close two rows are.
 
+    @property
+    def is_dear(self) -> bool:
+        """Whether entries cost so much that nothing else in a round counts."""
+        return self.entry_nanoseconds >= 8
+
     @abstractmethod
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         """Prepare `X[rows]` for `fill`."""

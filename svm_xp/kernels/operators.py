@@ -14,8 +14,6 @@ from svm_xp.kernels.whole import WholeGram
 MIN_NANOSECONDS_FOR_FLOAT32 = 1e6
 # With this many rows for each feature, two passes over the data beat reading kernel rows.
 ROWS_PER_LINEAR_FEATURE = 10
-# From this cost of an entry on, computing the whole matrix by symmetry can pay.
-MIN_NANOSECONDS_TO_STORE = 8.0
 
 
 def make_gram(source: Source, layouts: Layouts, budget: Budget, *, whole: bool) -> Gram:
@@ -39,4 +37,4 @@ def _suits_matrix(source: Source) -> bool:
     kernel = source.kernel
     if isinstance(kernel, PrecomputedKernel):  # Its rows are summed as they are.
         return bool(source.X.dtype == kernel.backend.real)
-    return kernel.entry_nanoseconds >= MIN_NANOSECONDS_TO_STORE
+    return kernel.is_dear

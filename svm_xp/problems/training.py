@@ -85,8 +85,8 @@ def joint_sums(fits: Sequence[Fit], rows: HostArray) -> Sequence[Array | None]:
     support = np.flatnonzero(coefficients.any(axis=0))
     if not (support.size and rows.size):
         return [None] * len(fits)
-    points = (kernel.embed(data.X, chosen, backend.real).points for chosen in (rows, trainer.set.rows[support]))
-    sums = kernel.product(*points, backend.array(coefficients[:, support].T))
+    left, right = (kernel.embed(data.X, chosen, backend.real).points for chosen in (rows, trainer.set.rows[support]))
+    sums = kernel.product(left, right, backend.array(coefficients[:, support].T))
     return [sums[:, part] for part in spans(len(coefficients), data.scheme.n_slots)]
 
 

@@ -25,7 +25,7 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
     batch = Batch(state, problems, gram)
     state.idle[problems] = False
     done: Round | None = None
-    may_be_done = bool(state.beta.any())
+    may_be_done, shrunk = bool(state.beta.any()), False
     while True:
         if may_be_done:  # Otherwise the gap is left to come with the round's one read.
             state.gap[batch.problems] = batch.gap()
@@ -42,8 +42,9 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
 
         may_be_done = batch.is_whole or bool((done.gap_before < NEAR_GOAL * goal[problems]).any())
         _report(state, float(done.gap_before.max()), limits)
-        if limits.shrinking and shrinking.is_due(state.effort[problems], done.violators_before, gram):
-            may_be_done |= _descend_shrunken(batch, limits)
+        inner_size = shrinking.size_that_pays(state.effort[problems], done.violators_before, gram, is_first=not shrunk)
+        if limits.shrinking and inner_size and _descend_shrunken(batch, inner_size, limits):
+            may_be_done = shrunk = True
 
 
 def _plan_working_set(state: State, problems: HostArray, last: Round | None, gram: Gram) -> tuple[int, bool]:
@@ -82,11 +83,11 @@ def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostA
     return changes
 
 
-def _descend_shrunken(batch: Batch, limits: Limits) -> bool:
+def _descend_shrunken(batch: Batch, max_size: int, limits: Limits) -> bool:
     """Descend on the variables that matter now, if they are few, then bring the rest up to date."""
     state, problems, gram = batch.state, batch.problems, batch.gram
     batch.download(np.arange(len(problems)))
-    positions = shrinking.active_positions(state, problems, gram)
+    positions = shrinking.active_positions(state, problems, max_size, gram)
     if positions is None:
         return False
     inner = shrinking.inner_state(state, problems, positions, gram)

@@ -23,24 +23,29 @@ MIN_SAVING = 2.5
 REDUCTION = 0.003
 
 
-def is_due(effort: HostArray, n_violators: HostArray, gram: Gram) -> bool:
+def size_that_pays(effort: HostArray, n_violators: HostArray, gram: Gram, *, is_first: bool) -> int:
+    """The most variables that an inner dual may have now, or 0 if the violators would not fit in it."""
     if gram.working_set_size == gram.n_variables or len(gram.layouts.rows) > 1:
-        return False
-    is_slow = effort.min() > DUE_AFTER_EFFORT * gram.layouts.width
+        return 0
+    width, size = gram.layouts.width, 0.0
+    if effort.min() > DUE_AFTER_EFFORT * width:  # It computes its entries anew: the dearer, the fewer.
+        size = width / max(MIN_SAVING, gram.kernel.entry_nanoseconds)
+    if is_first and gram.kernel.is_dear and not gram.is_restricted:  # One large block replaces the last rounds'.
+        size = max(size, min(2 * gram.working_set_size, width / MIN_SAVING))
     # The problems of a batch share one inner dual, and each brings violators of its own.
-    return is_slow and _could_pay(n_violators.max() * len(effort) ** 0.5, gram)
+    return int(size) if _size(n_violators.max() * len(effort) ** 0.5) <= size else 0
 
 
-def active_positions(state: State, problems: HostArray, gram: Gram) -> HostArray | None:
+def active_positions(state: State, problems: HostArray, max_size: int, gram: Gram) -> HostArray | None:
     """The variables that violate, or nearly, in any of the problems. None if they are too many."""
     iterate, n_groups = state.iterate(problems), state.duals.n_groups
     ends, level = iterate.ends(n_groups, np), levels(iterate, n_groups)
     state.gap[problems] = kkt_gap(steepest(ends, np), np)
     violation = np.max([end - (-1) ** side * level[:, [side // 2]] for side, end in enumerate(ends)], axis=(0, 1))
-    n_violators = int(np.count_nonzero(violation >= 0))
-    if not _could_pay(n_violators, gram) or not (state.gap > precision.goal(state, gram))[problems].any():
+    size = _size(int(np.count_nonzero(violation >= 0)))
+    if size > max_size or not (state.gap > precision.goal(state, gram))[problems].any():
         return None
-    return np.sort(np.argpartition(violation, -_size(n_violators))[-_size(n_violators) :])
+    return np.sort(np.argpartition(violation, -size)[-size:])
 
 
 def inner_state(state: State, problems: HostArray, positions: HostArray, gram: Gram) -> State:
@@ -65,8 +70,3 @@ def absorb(state: State, problems: HostArray, positions: HostArray, inner: State
 
 def _size(n_violators: float) -> int:
     return max(int(SIZE_PER_VIOLATOR * n_violators), MIN_SIZE)
-
-
-def _could_pay(n_violators: float, gram: Gram) -> bool:
-    """The inner dual computes its entries anew, so the dearer they are, the smaller it must be."""
-    return _size(n_violators) * max(MIN_SAVING, gram.kernel.entry_nanoseconds) <= gram.layouts.width
