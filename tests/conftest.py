@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from svm_xp.backends import backend_of, select_backend
+from svm_xp.estimators import search_job
 from svm_xp.kernels import operators, strips, whole
 from svm_xp.problems import predictor, training_set
 from svm_xp.solver import first_guess, shrinking
@@ -74,6 +75,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(operators, "MIN_NANOSECONDS_FOR_FLOAT32", 0)
     monkeypatch.setattr(predictor, "MIN_NANOSECONDS_FOR_FLOAT32", 0)
     monkeypatch.setattr(training_set, "MIN_ROWS_TO_ARRANGE", 0)
+    monkeypatch.setattr(search_job, "MIN_ROWS_SIDE_BY_SIDE", 0)
     monkeypatch.setattr(first_guess, "MIN_VARIABLES", 64)
     monkeypatch.setattr(shrinking, "MIN_SIZE", 10)
     monkeypatch.setattr(shrinking, "DUE_AFTER_EFFORT", 0)

@@ -23,11 +23,8 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
     if vectors is not None and not isinstance(vectors, list):
         vectors = _libsvm_csr(vectors) if sp.issparse(vectors) else np.array(to_host(vectors), np.float64, order="C")
     if callable(kernel.name):  # It will be called on the training data, of which we have the vectors.
-        exported._BaseLibSVM__Xfit, support, shape = (
-            vectors,
-            np.arange(len(support)),
-            (len(support), *shape[1:]),
-        )
+        exported._BaseLibSVM__Xfit = vectors
+        support, shape = np.arange(len(support)), (len(support), *shape[1:])
     if vectors is None or callable(kernel.name):
         vectors = np.empty((0, 0))
     dual_coef = model.dual_coef.copy()
@@ -56,11 +53,8 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
     )
     for name in "n_features_in_", "feature_names_in_", "class_weight_", "offset_":
         if hasattr(estimator, name):
-            setattr(
-                exported,
-                name,
-                to_host(value) if hasattr(value := getattr(estimator, name), "shape") else value,
-            )
+            value = getattr(estimator, name)
+            setattr(exported, name, to_host(value) if hasattr(value, "shape") else value)
     if n_classes > 1:
         exported.classes_ = estimator._classes.copy()
     return exported

@@ -24,6 +24,8 @@ from svm_xp.solver import Limits
 
 # Bounds the coefficients held at once, over all values of C and all folds of a batch.
 MAX_COEFFICIENTS = 2**24
+# Smaller batches spend their time in Python, where threads only take turns.
+MIN_ROWS_SIDE_BY_SIDE = 1000
 
 
 class Part(NamedTuple):
@@ -74,12 +76,7 @@ class Job:
             data = template._checked_data(self.X, self.y, self.sample_weight, backend, home)
             batches = [batch for part in parts for batch in self._batches(template, data, part)]
             batches.sort(key=lambda batch: -batch.spec.gamma)  # The slowest first, so that threads end together.
-            # Much of a round is serial, so batches run side by side, if there is room for all their entries.
-            wanted, each = (
-                min(len(batches), 1 if callable(template.kernel) else backend.n_threads),
-                8 * len(self.y) ** 2,
-            )
-            at_once = max(1, limits.budget.allow(wanted * each) // each)
+            at_once = min(len(batches), _room_for_batches(template, data, limits))
             limits = replace(limits, budget=limits.budget.split(at_once))
 
             def run_batch(batch: FoldBatch) -> list[Cell]:
@@ -153,6 +150,15 @@ class Job:
         weighted = self.sample_weight is not None and _takes_weights(self.scorer)
         options = {"sample_weight": data.weights[rows]} if weighted else {}
         return float(self.scorer(estimator, held_out, self.y[rows], **options))
+
+
+def _room_for_batches(template: Any, data: Data, limits: Limits) -> int:
+    """Much of a round is serial, so batches run side by side, as long as each can cache all its entries."""
+    n_rows = len(data.labels)
+    if callable(template.kernel) or n_rows < MIN_ROWS_SIDE_BY_SIDE:  # A callable is promised one thread at a time.
+        return 1
+    each = 8 * n_rows**2
+    return max(1, limits.budget.allow(data.backend.n_threads * each) // each)
 
 
 def _takes_weights(scorer: Callable[..., float]) -> bool:

@@ -56,7 +56,7 @@ class MatrixGram(CachedGram):
 
         def multiply(number: int) -> Array:
             out, own_rows, own_weights = backend.zeros(shape), changed[number::n_parts], weights[:, number::n_parts]
-            for some in spans(len(own_rows), 4 * backend.tile_entries // shape[1]):
+            for some in spans(len(own_rows), backend.tile_entries // shape[1]):
                 some_weights = backend.array(own_weights[:, some], matrix.dtype)
                 backend.add_weighted_rows(some_weights, matrix, backend.array(own_rows[some].copy()), out)
             return out

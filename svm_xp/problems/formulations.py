@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from svm_xp.backends import HostArray
-from svm_xp.solver import Duals, Solution
+from svm_xp.solver import Duals, Solution, Status
 
 # Stands in for an infinite C. No coefficient can come near it and still be resolved.
 LARGEST_BOUND = 1e100
@@ -86,7 +86,7 @@ class NuClassification(Homogeneous):
 
     def margins(self, solution: Solution) -> HostArray:
         margin = (solution.levels[:, 1] - solution.levels[:, 0]) / 2
-        resolved = np.where(solution.status == 0, 4 * solution.worst_gap, 0)
+        resolved = np.where(solution.status == Status.CONVERGED.value, 4 * solution.worst_gap, 0)
         return np.where(margin > resolved, margin, 0)
 
 

@@ -65,12 +65,8 @@ class Trainer:
         data, budget = self.data, self.limits.budget
         for wave in plan_waves(self.set.labels, data.scheme, self.kind.variables_per_row, self.kernel, budget):
             source = Source(self.kernel, data.X, self.set.rows[wave.rows])
-            whole = holds_whole(
-                self.kernel,
-                wave.layouts.rows.shape[1],
-                data.scheme.n_machines if data.scheme.is_pairwise else 1,
-                budget,
-            )
+            n_layouts = data.scheme.n_machines if data.scheme.is_pairwise else 1
+            whole = holds_whole(self.kernel, wave.layouts.rows.shape[1], n_layouts, budget)
             # Once time is up, an operator that computes nothing in advance will do.
             yield wave, make_gram(source, wave.layouts, budget, whole=whole and not self.limits.expired())
 

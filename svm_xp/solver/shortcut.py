@@ -12,6 +12,7 @@ import numpy as np
 from svm_xp.backends import HostArray
 from svm_xp.kernels import Gram
 from svm_xp.kernels.low_rank import low_rank_factor
+from svm_xp.solver.duals import Status
 from svm_xp.solver.interior_point import interior_point
 from svm_xp.solver.limits import Limits
 from svm_xp.solver.state import State
@@ -41,7 +42,7 @@ def attempt(state: State, problems: HostArray, gram: Gram, limits: Limits) -> Ho
             state.beta[problem], state.worst_gap[problem] = beta, np.inf
     if (outcomes == Outcome.TAKEN).any():
         gram.promote()  # A problem this hard has no use for float32.
-        state.restart_gradient(np.flatnonzero(state.status < 0), gram, limits)
+        state.restart_gradient(np.flatnonzero(state.status == Status.OPEN.value), gram, limits)
     return outcomes
 
 

@@ -1,5 +1,9 @@
 """SVCCV and SVRCV give the table of GridSearchCV."""
 
+import signal
+import threading
+import time
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +15,7 @@ from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSpli
 from sklearn.pipeline import make_pipeline
 
 import svm_xp
+from svm_xp.backends.cpu import CompiledCpuBackend
 from tests.data import blobs
 
 X, y = blobs(240, 3)
@@ -59,6 +64,56 @@ def test_nothing_leaks_from_a_held_out_fold(request, large, form, multiclass):
     ours = svm_xp.SVCCV(Cs=CS, gammas=["scale", 0.2], cv=GroupKFold(3), **params).fit(form(data), labels, **options)
     theirs = GridSearchCV(svm_xp.SVC(**params), {"C": CS, "gamma": ["scale", 0.2]}, cv=GroupKFold(3))
     assert_same_search(ours, theirs.fit(data, labels, **options))
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_a_scorer_is_called_by_one_thread_at_a_time_with_the_callers_settings():
+    inside, seen = threading.Lock(), []
+
+    def scorer(model, X, y):
+        assert inside.acquire(blocking=False)
+        time.sleep(0.005)
+        seen.append(sklearn.get_config()["working_memory"])
+        inside.release()
+        return model.score(X, y)
+
+    with sklearn.config_context(working_memory=77):
+        search = svm_xp.SVCCV(Cs=CS, gammas=4, scoring=scorer, n_threads=3, tol=1e-7).fit(X, y % 2)
+    assert seen == [77] * 60
+    assert_same_search(search, svm_xp.SVCCV(Cs=CS, gammas=4, n_threads=1, tol=1e-7).fit(X, y % 2), atol=1e-12)
+
+
+def test_a_scorer_may_change_the_rows_that_it_asks_about():
+    def without_first_feature(model, X, y):
+        X[:, 0] = 0
+        return model.score(X, y)
+
+    ours = svm_xp.SVRCV(Cs=CS, gammas=GAMMAS, epsilons=[0.1], scoring=without_first_feature, tol=1e-7).fit(X, y)
+    grid = {"C": CS, "gamma": GAMMAS, "epsilon": [0.1]}
+    assert_same_search(ours, GridSearchCV(svm.SVR(tol=1e-7), grid, scoring=without_first_feature).fit(X, y))
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_error_in_one_gamma_ends_them_all(monkeypatch, error):
+    steps, calls, threads = CompiledCpuBackend.pair_steps, [], threading.active_count()
+
+    def fail_once(*arguments):
+        calls.append(threading.current_thread())
+        if len(calls) == 10 and error is MemoryError:
+            raise error
+        if len(calls) == 10:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.005)
+        return steps(*arguments)
+
+    monkeypatch.setattr(CompiledCpuBackend, "pair_steps", fail_once)
+    search, handler = svm_xp.SVRCV(n_threads=2), signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(error):
+        search.fit(X, y)
+    signal.signal(signal.SIGINT, handler)
+    assert len(set(calls)) == 2 and len(calls) < 50  # A whole search takes over a thousand.
+    assert threading.active_count() == threads and not hasattr(search, "best_estimator_")
 
 
 def test_a_fold_that_lacks_a_class():
