@@ -30,10 +30,11 @@ class Team:
         return ThreadPoolExecutor(self.size, self.name, blas.limit_this_thread)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        n_helpers = min(self.size - max(1, len(self.job_threads)), len(items) - 1)
-        if n_helpers < 1:
+        if min(self.size, len(items)) <= 1:
             return [stop_if_abandoned() or function(item) for item in items]
-        work, results = self._shared_work(function, items, ALONE)  # A map inside it runs in its own thread.
+        # A map inside it runs in its own thread, helped or not: how work is cut must not depend on timing.
+        work, results = self._shared_work(function, items, ALONE)
+        n_helpers = min(self.size - max(1, len(self.job_threads)), len(items) - 1)
         with self._ending_together():
             helping = [self.helpers.submit(copy_context().run, work) for _ in range(n_helpers)]
             copy_context().run(work)

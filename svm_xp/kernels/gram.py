@@ -149,7 +149,9 @@ class Gram(ABC):
 def sum_by_row(rows: HostArray, values: HostArray) -> tuple[HostArray, HostArray]:
     """The distinct rows that have a value, and a dense `(problems, distinct)` table of the values."""
     problem, place = np.nonzero(values)
-    distinct, column = np.unique(rows[problem, place], return_inverse=True)
+    own_rows = rows[problem, place]
+    present = np.bincount(own_rows) > 0
+    distinct, column = np.flatnonzero(present), np.cumsum(present)[own_rows] - 1
     shape = len(values), len(distinct)
     table = np.bincount(problem * shape[1] + column, values[problem, place], shape[0] * shape[1])
     table = table.reshape(shape)

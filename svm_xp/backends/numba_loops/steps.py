@@ -3,7 +3,7 @@
 LLVM vectorises a maximum of integers but no argmax. So each scan takes the maximum of a key: a
 non-negative float's bits, with the variable's index in place of the lowest ones. Scores within
 about a two-thousandth of each other count as tied, which costs SMO nothing, and keeps rounding
-from changing its path.
+from changing its path. The indices are read from an array, which is quicker than counting them.
 """
 
 from typing import Any
@@ -13,41 +13,48 @@ import numpy as np
 from svm_xp.backends import smo_rules
 from svm_xp.backends.numba_loops.compiler import bits_of, float_of, helper, like, loop
 
-can_rise, can_fall, in_group, gain, curvature, clipped_step = smo_rules.bind(helper, min, max, helper(smo_rules.choose))
+can_rise, can_fall, in_group, _, curvature, clipped_step = smo_rules.bind(helper, min, max, helper(smo_rules.choose))
 
 TIE = 2**-11
 INDEX_MASK = 2**12 - 1  # What that leaves of a float32. It bounds the size of a block.
 
 
 @helper
-def _key(score: Any, index: int) -> Any:
-    bits = bits_of(score)
-    one = like(1, score)
-    kept = bits_of(one) - bits_of(one + like(TIE, score))  # Minus a power of two: ones, then zeros.
+def _key(bits: Any, index: Any) -> Any:
+    one = like(1, float_of(bits))
+    kept = bits_of(one) - bits_of(one + like(TIE, one))  # Minus a power of two: ones, then zeros.
     return like(((bits - kept // 3) & kept) | index, bits)  # Round numbers are not on an edge.
 
 
 @helper
-def _update_and_find_riser(gradient: Any, step: Any, row_i: Any, row_j: Any, barred: Any, base: Any) -> int:
+def _update_and_find_riser(
+    gradient: Any, step: Any, row_i: Any, row_j: Any, barred: Any, base: Any, indices: Any
+) -> int:
     """Apply the last step to the gradient. Return its argmax above `base` where not barred, or -1."""
     best = bits_of(like(0, step))
     for t in range(gradient.size):
         value = gradient[t] - step * (row_i[t] - row_j[t])
         gradient[t] = value
-        best = max(best, _key(value - base - barred[t], t))
+        best = max(best, _key(bits_of(value - base - barred[t]), indices[t]))
     return best & INDEX_MASK if best > INDEX_MASK else -1
 
 
 @helper
-def _find_partner(i: int, gradient: Any, row_i: Any, diagonal: Any, barred: Any, eps: Any, tiny: Any) -> Any:
-    """The variable that gains most by falling as `i` rises, and the steepest slope of any."""
+def _find_partner(
+    i: int, gradient: Any, row_i: Any, diagonal: Any, barred: Any, eps: Any, tiny: Any, indices: Any
+) -> Any:
+    """The variable that gains most by falling as `i` rises, and the steepest slope of any.
+
+    A float's bits are nearly its logarithm. So they rank `smo_rules.gain` to within a sixth, without its slow division.
+    """
     zero = bits_of(like(0, eps))
-    best = steepest = zero
+    best, steepest = bits_of(like(-0.0, eps)), zero
     top, k_ii = gradient[i], diagonal[i]
     for t in range(gradient.size):
         slope = max(bits_of(top - gradient[t] - barred[t]), zero)
         steepest = max(steepest, slope)
-        best = max(best, _key(gain(float_of(slope), curvature(k_ii, diagonal[t], row_i[t], eps, tiny)), t))
+        bend = bits_of(curvature(k_ii, diagonal[t], row_i[t], eps, tiny))
+        best = max(best, _key(like(slope - (bend >> 1), zero), indices[t]))
     return best & INDEX_MASK, float_of(steepest)
 
 
@@ -72,7 +79,7 @@ def _lowest_faller(gradient: Any, no_fall: Any) -> int:
 @helper
 def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: Any, scratch: Any) -> int:
     gram, gradient, beta, lower, upper = problem
-    diagonal, no_rise, no_fall, bases = scratch
+    diagonal, no_rise, no_fall, bases, indices = scratch
     n_groups = len(bases)
     for t in range(gradient.size):
         diagonal[t] = gram[t, t]
@@ -83,18 +90,18 @@ def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: An
     steps = idle_groups = group = i = j = 0
     step = like(0, eps)
     while steps < max_steps and idle_groups < n_groups:
-        riser = _update_and_find_riser(gradient, step, gram[i], gram[j], no_rise[group], bases[group])
+        riser = _update_and_find_riser(gradient, step, gram[i], gram[j], no_rise[group], bases[group], indices)
         step = like(0, eps)
         if riser < 0:  # The base, which only serves to keep keys positive and precise, is stale.
             bases[group] = gradient[_lowest_faller(gradient, no_fall[group])]
-            riser = _update_and_find_riser(gradient, step, gram[i], gram[j], no_rise[group], bases[group])
+            riser = _update_and_find_riser(gradient, step, gram[i], gram[j], no_rise[group], bases[group], indices)
         idle_groups += 1
         if riser >= 0:
             i = riser
-            j, gap = _find_partner(i, gradient, gram[i], diagonal, no_fall[group], eps, tiny)
+            j, gap = _find_partner(i, gradient, gram[i], diagonal, no_fall[group], eps, tiny, indices)
             bases[group] = gradient[i] - gap - gap
             if gap > target:
-                if not gradient[j] + no_fall[group, j] < gradient[i]:  # Every gain underflowed.
+                if not gradient[j] + no_fall[group, j] < gradient[i]:  # Every slope is as good as zero.
                     j = _lowest_faller(gradient, no_fall[group])
                 slope = np.float64(gradient[i] - gradient[j])
                 newton = slope / curvature(diagonal[i], diagonal[j], gram[i, j], eps, tiny)
@@ -123,7 +130,10 @@ def pair_steps(
     """Solve each block in turn, overwriting `gradient`, `beta` and `steps`."""
     size = gram.shape[1]
     bars = np.empty((2, n_groups, size), gram.dtype)
-    scratch = np.empty(size, gram.dtype), bars[0], bars[1], np.empty(n_groups, gram.dtype)
+    indices = np.full(size, bits_of(eps))  # Integers as wide as the entries.
+    for t in range(size):
+        indices[t] = t
+    scratch = np.empty(size, gram.dtype), bars[0], bars[1], np.empty(n_groups, gram.dtype), indices
     for p in range(len(gram)):
         problem = gram[p], gradient[p], beta[p], lower[p], upper[p]
         steps[p] = _solve_block(problem, target[p], max_steps[p], eps, tiny, scratch)
