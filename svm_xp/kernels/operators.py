@@ -11,7 +11,7 @@ from svm_xp.kernels.supplied import PrecomputedKernel
 from svm_xp.kernels.whole import WholeGram
 
 # With less work than this, float32 saves less than its check costs.
-MIN_NANOSECONDS_FOR_FLOAT32 = 1e6
+MIN_NANOSECONDS_FOR_FLOAT32 = 3e5
 # With this many rows for each feature, two passes over the data beat reading kernel rows.
 ROWS_PER_LINEAR_FEATURE = 10
 
