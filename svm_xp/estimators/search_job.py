@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import threading
 import time
 from collections import defaultdict
@@ -153,11 +154,12 @@ class Job:
 
 
 def _room_for_batches(template: Any, data: Data, limits: Limits) -> int:
-    """Much of a round is serial, so batches run side by side, as long as each can cache all its entries."""
+    """Much of a round is serial, so batches run side by side, as far as the budget holds all that each needs."""
     n_rows = len(data.labels)
     if callable(template.kernel) or n_rows < MIN_ROWS_SIDE_BY_SIDE:  # A callable is promised one thread at a time.
         return 1
-    each = 8 * n_rows**2
+    n_numbers = data.X.nnz if sp.issparse(data.X) else math.prod(data.X.shape)
+    each = 8 * (n_rows**2 + 4 * n_numbers)  # Its entries, and its copies of the data.
     return max(1, limits.budget.allow(data.backend.n_threads * each) // each)
 
 

@@ -134,6 +134,16 @@ def test_a_precomputed_kernel():
     assert_same_search(precomputed.fit(X @ X.T, y), linear.fit(X, y))
 
 
+def test_a_callable_kernel_on_objects():
+    def shared_letters(words, others):
+        return np.array([[len(set(word) & set(other)) for other in others] for word in words])
+
+    words = ["".join(letters) for letters in np.random.default_rng(0).choice(list("abcdefgh"), (60, 4))]
+    targets, params = [word.count("a") for word in words], {"Cs": CS, "tol": 1e-7}
+    expected = svm_xp.SVRCV(kernel="precomputed", **params).fit(shared_letters(words, words), targets)
+    assert_same_search(svm_xp.SVRCV(kernel=shared_letters, **params).fit(words, targets), expected)
+
+
 def test_every_library(library):
     params = {"Cs": [0.3, 1], "gammas": [0.2], "cv": 3, "tol": 1e-5, "scoring": "neg_mean_absolute_error"}
     search = svm_xp.SVRCV(**params).fit(library.array(X[:30]), library.array(y[:30]))

@@ -45,7 +45,7 @@ def _find_partner(
 ) -> Any:
     """The variable that gains most by falling as `i` rises, and the steepest slope of any.
 
-    A float's bits are nearly its logarithm. So they rank `smo_rules.gain` to within a sixth, without its slow division.
+    A float's bits are nearly its logarithm. So they rank `smo_rules.gain` to within a fifth, without its slow division.
     """
     zero = bits_of(like(0, eps))
     best, steepest = bits_of(like(-0.0, eps)), zero
