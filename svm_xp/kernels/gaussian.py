@@ -41,7 +41,7 @@ def _fill_and_mend(left: Points, right: Points, out: Array, backend: Backend) ->
     norms = -2 * left.offsets[..., None]
     far = norms > FAR
     least = VANISHING_EXPONENT - ROUGH_ERROR * norms
-    if to_host(xp.count_nonzero(far)) > FEW_POINTS * math.prod(far.shape):
+    if to_host(xp.mean(xp.astype(far, norms.dtype))) > FEW_POINTS:
         # Nearly every entry should be zero, and float32 is enough to find the others.
         rough = left.rough()
         exponents = backend.empty(out.shape, rough.dtype)
