@@ -28,7 +28,7 @@ def time_search(library, name, n_jobs):
     search = GridSearchCV(model, GRID, cv=KFold(5), n_jobs=n_jobs)
     if not n_jobs:
         search = getattr(svm_xp, f"{type(model).__name__}CV")(Cs=GRID["C"], gammas=GRID["gamma"], cv=KFold(5))
-    search.fit(X[:200], y[:200])
+    search.fit(X[:2000], y[:2000])  # Enough rows to warm up the loops that the whole search uses.
     return best_seconds(lambda: search.fit(X, y)), search.cv_results_["mean_test_score"].tolist()
 
 
