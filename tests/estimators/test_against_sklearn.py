@@ -103,20 +103,23 @@ def test_published_iris_result(params):
 
 @pytest.mark.skipif(not (DATA / "libsvm").exists(), reason="needs the data folder")
 @pytest.mark.parametrize(
-    "name, tuned, correct",
+    "name, tuned, correct, correct_at_optimum",
     [
-        ("svmguide1", {"C": 2, "gamma": 2}, [2677, 3846, 3875]),
-        ("svmguide3", {"C": 128, "gamma": 0.125}, [1, 5, 36]),
+        # One row ends 0.0002 on the wrong side. At the default tol its side depends on rounding, in LIBSVM too.
+        ("svmguide1", {"C": 2, "gamma": 2}, [2677, 3846, 3875], [2677, 3845, 3875]),
+        ("svmguide3", {"C": 128, "gamma": 0.125}, [1, 5, 36], [1, 5, 36]),
     ],
 )
-def test_published_results_of_hsu_chang_and_lin(name, tuned, correct):
+def test_published_results_of_hsu_chang_and_lin(name, tuned, correct, correct_at_optimum):
     X, y, X_test, y_test = datasets.load_svmlight_files([DATA / "libsvm" / f"{name}{end}" for end in ("", ".t")])
-    models = [svm_xp.SVC(gamma="auto")]
-    models += [make_pipeline(MinMaxScaler((-1, 1)), svm_xp.SVC(**params)) for params in ({"gamma": "auto"}, tuned)]
-    for model, published in zip(models, correct, strict=True):
-        margins = model.fit(X.toarray(), y).decision_function(X_test.toarray()) * np.where(y_test > 0, 1, -1)
-        # One row of svmguide1 is 0.0002 from the boundary, and LIBSVM's own count changes with tol.
-        assert np.sum(margins > 3e-4) <= published <= np.sum(margins > -3e-4)
+    X, X_test = X.toarray(), X_test.toarray()
+    scale = MinMaxScaler((-1, 1)).fit(X).transform
+    settings = [(np.asarray, {"gamma": "auto"}), (scale, {"gamma": "auto"}), (scale, tuned)]
+    for (prepare, params), published, optimal in zip(settings, correct, correct_at_optimum, strict=True):
+        models = svm_xp.SVC(**params), svm_xp.SVC(tol=1e-7, **params), svm.SVC(tol=1e-7, **params)
+        default, exact, libsvm = (np.sum(m.fit(prepare(X), y).predict(prepare(X_test)) == y_test) for m in models)
+        assert exact == libsvm == optimal
+        assert default in (published, optimal)
 
 
 @pytest.mark.parametrize("name", ["SVC", "NuSVC"])
