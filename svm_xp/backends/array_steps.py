@@ -20,6 +20,14 @@ class Blocks(NamedTuple):
     n_groups: int  # 2 where the positive and the negative variables each keep their sum
 
 
+class Trail(NamedTuple):
+    """Where each problem was before its last leap, and the number of runs in a row that ended still climbing."""
+
+    anchor: Any
+    anchor_gradient: Any
+    streak: Any
+
+
 def curvature_floors(xp: Any, dtype: Any) -> tuple[float, float]:
     """The least curvature, relative and absolute. The latter leaves a gain room to be finite."""
     info = xp.finfo(dtype)
@@ -38,14 +46,15 @@ def pair_steps(blocks: Blocks, xp: Any) -> tuple[Any, Any]:
     members = [rules.in_group(upper, group, n_groups) for group in range(n_groups)]
     steps = xp.zeros_like(max_steps[:, None])
 
-    group = idle_groups = 0
+    trail = Trail(beta, gradient, xp.zeros_like(beta[:, :1]))
+    turn = idle_groups = 0
     while idle_groups < n_groups:
+        group, turn = turn % n_groups, turn + 1
         # i has the steepest ascent. j is the partner with which it would gain most.
         rising = xp.where(members[group] & rules.can_rise(beta, upper), gradient, -xp.inf)
         i = xp.argmax(rising, axis=1, keepdims=True)
         slopes = xp.where(members[group] & rules.can_fall(beta, lower), rising[each, i] - gradient, 0.0)
         moving = (xp.max(slopes, axis=1, keepdims=True) > target[:, None]) & (steps < max_steps[:, None])
-        group = (group + 1) % n_groups
         if not xp.any(moving):
             idle_groups += 1
             continue
@@ -60,4 +69,44 @@ def pair_steps(blocks: Blocks, xp: Any) -> tuple[Any, Any]:
         gradient = gradient - step * (row_i - gram[each, j, variables])
         steps = steps + xp.astype(moving, steps.dtype)
         idle_groups = 0
+        if turn % smo_rules.TURNS_PER_LEAP == 0:
+            due = moving & (steps < max_steps[:, None])
+            beta, gradient, trail = _leap(blocks, beta, gradient, trail, due, rules, xp)
     return beta, steps[:, 0]
+
+
+def _leap(
+    blocks: Blocks, beta: Any, gradient: Any, trail: Trail, due: Any, rules: smo_rules.Rules, xp: Any
+) -> tuple[Any, Any, Trail]:
+    """Carry on along the move from the anchor. The gradient is linear, so only what bounds cut off needs entries."""
+    lower, upper, move = blocks.lower, blocks.upper, beta - trail.anchor
+    here, at_anchor = (
+        xp.sum(move * xp.astype(slopes, beta.dtype), axis=1, keepdims=True)
+        for slopes in (gradient, trail.anchor_gradient)
+    )
+    # Until plain steps have made up for a bad leap, there is no other. So each anchor is better than the last.
+    gained = due & (here + at_anchor > 0)
+    streak = xp.where(gained & (here > 0), trail.streak, 0.0)
+    share, lands = rules.momentum(streak), streak > 0
+    aim = beta + share * move
+    landing = xp.minimum(xp.maximum(aim, lower), upper)
+    excess = aim - landing
+
+    # The variable with the most room restores its group's sum. Counted from the block's start, that cannot drift.
+    variables = xp.arange(beta.shape[1], device=compat.device(beta))
+    for group in range(blocks.n_groups):
+        member = rules.in_group(upper, group, blocks.n_groups)
+        surplus = xp.sum(xp.where(member, landing - blocks.beta, 0.0), axis=1, keepdims=True)
+        room = xp.where(member, rules.headroom(landing, lower, upper), 0.0)
+        lands = lands & rules.absorbs(xp.max(room, axis=1, keepdims=True), surplus)
+        shift = xp.where(variables == xp.argmax(room, axis=1, keepdims=True), surplus, 0.0)
+        landing, excess = landing - shift, excess + shift
+
+    onward = xp.astype(share, gradient.dtype) * (gradient - trail.anchor_gradient)
+    cut_off = xp.matmul(xp.astype(excess[:, None, :], gradient.dtype), blocks.gram)[:, 0, :]
+    trail = Trail(
+        xp.where(gained, beta, trail.anchor),
+        xp.where(gained, gradient, trail.anchor_gradient),
+        xp.where(gained, streak + 1, xp.where(due, 0.0, trail.streak)),
+    )
+    return xp.where(lands, landing, beta), xp.where(lands, gradient + onward + cut_off, gradient), trail

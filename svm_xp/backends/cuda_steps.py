@@ -24,7 +24,7 @@ def _rawkernel(function: Callable[..., Any], *, device: bool = True) -> Any:
         return jit.rawkernel(device=device)(function)
 
 
-can_rise, can_fall, in_group, gain, curvature, clipped_step = smo_rules.bind(
+can_rise, can_fall, in_group, gain, curvature, clipped_step, momentum, headroom, absorbs = smo_rules.bind(
     _rawkernel, min, max, _rawkernel(smo_rules.choose)
 )
 
@@ -65,6 +65,46 @@ def block_argmax(score: Any, first: Any, second: Any, third: Any, board: Any) ->
     return np.int32(board[32 + warp]), board[64 + warp], board[96 + warp], board[128 + warp]
 
 
+@_rawkernel
+def warp_sum(value: Any) -> Any:
+    distance = 16
+    while distance > 0:
+        value += jit.shfl_xor_sync(0xFFFFFFFF, value, distance)
+        distance = distance >> 1
+    return value
+
+
+@_rawkernel
+def block_sum(value: Any, board: Any) -> Any:
+    """The sum over the block, for every thread. Boards take turns, as in `block_argmax`."""
+    thread = np.int32(jit.threadIdx.x)
+    lane = thread & 31
+    value = warp_sum(value)
+    if lane == 0:
+        board[thread >> 5] = value
+    jit.syncthreads()
+    return warp_sum(board[lane] if lane < np.int32(jit.blockDim.x >> 5) else np.float64(0))
+
+
+@_rawkernel
+def land(aim: Any, start: Any, lower: Any, upper: Any, real: Any, n_groups: Any, board: Any, other_board: Any) -> Any:
+    """A leap's landing within the bounds and sums, what that cuts off, and whether there was room for it."""
+    thread = np.int32(jit.threadIdx.x)
+    landing = min(max(aim, lower), upper)
+    excess = aim - landing
+    lands = True
+    for group in range(n_groups):
+        member = real & in_group(upper, group, n_groups)
+        surplus = block_sum(landing - start if member else np.float64(0), board)
+        room = headroom(landing, lower, upper) if member else np.float64(0)
+        sink, room, _, _ = block_argmax(room, room, room, room, other_board)
+        lands = lands & absorbs(room, surplus)
+        if thread == sink:
+            landing -= surplus
+            excess += surplus
+    return landing, excess, lands
+
+
 @cache
 def kernel_for(entry_type: Any) -> Any:
     """The kernel for Gram matrices of `np.float32` or of `np.float64`."""
@@ -86,6 +126,11 @@ def kernel_for(entry_type: Any) -> Any:
         riser_board = jit.shared_memory(np.float64, 160)
         partner_board = jit.shared_memory(np.float64, 160)
         diagonal = jit.shared_memory(entry_type, 1024)
+        excesses = jit.shared_memory(entry_type, 1024)
+        # The next three are a thread's own, but only leaps need them, and 1,024 threads have few registers each.
+        starts = jit.shared_memory(np.float64, 1024)
+        anchors = jit.shared_memory(np.float64, 1024)
+        anchor_gradients = jit.shared_memory(entry_type, 1024)
         open_in_turn = jit.shared_memory(np.int32, 1)  # The last turn that had a pair beyond the target.
 
         problem = np.int64(jit.blockIdx.x)
@@ -97,8 +142,10 @@ def kernel_for(entry_type: Any) -> Any:
         beta = betas[first + own]
         lower = lowers[first + own]
         upper = uppers[first + own]
-        k_own = gram[(first + own) * size + own]
-        diagonal[thread] = k_own
+        diagonal[thread] = gram[(first + own) * size + own]
+        starts[thread] = beta
+        anchors[thread] = beta
+        anchor_gradients[thread] = gradient
         if thread == 0:
             open_in_turn[0] = -1
         target = targets[problem]
@@ -108,6 +155,7 @@ def kernel_for(entry_type: Any) -> Any:
 
         steps = 0
         turn = 0
+        streak = 0
         idle_groups = 0
         while (steps < max_steps) & (idle_groups < n_groups):
             member = real & in_group(upper, turn & (n_groups - 1), n_groups)
@@ -118,7 +166,7 @@ def kernel_for(entry_type: Any) -> Any:
             slope = entry_type(top) - gradient if member & can_fall(beta, lower) else zero
             if slope > target:
                 jit.atomic_max(open_in_turn, 0, turn)
-            bend = curvature(diagonal[i], k_own, k_i, eps, tiny)
+            bend = curvature(diagonal[i], diagonal[thread], k_i, eps, tiny)
             score = gain(slope, bend) if slope > zero else nothing
             newton = np.float64(slope) / np.float64(bend)
             j, newton, beta_j, lower_j = block_argmax(score, newton, beta, lower, partner_board)
@@ -131,6 +179,30 @@ def kernel_for(entry_type: Any) -> Any:
                 steps += 1
                 idle_groups = 0
             turn += 1
+
+            if (turn % smo_rules.TURNS_PER_LEAP == 0) & (idle_groups == 0) & (steps < max_steps):
+                move = beta - anchors[thread] if real else np.float64(0)
+                here = block_sum(move * np.float64(gradient), riser_board)
+                gained = here + block_sum(move * np.float64(anchor_gradients[thread]), partner_board) > 0
+                streak = streak if gained & (here > 0) else 0
+                if gained:
+                    share = momentum(np.float64(streak))
+                    onward = entry_type(share) * (gradient - anchor_gradients[thread])
+                    anchors[thread] = beta
+                    anchor_gradients[thread] = gradient
+                    landing, excess, lands = land(
+                        beta + share * move, starts[thread], lower, upper, real, n_groups, riser_board, partner_board
+                    )
+                    if lands & (streak > 0):
+                        excesses[thread] = entry_type(excess)
+                        jit.syncthreads()
+                        cut_off = zero
+                        for row in range(size):
+                            if excesses[row] != zero:
+                                cut_off += excesses[row] * gram[(first + row) * size + own]
+                        beta = landing
+                        gradient = gradient + onward + cut_off
+                    streak += 1
 
         jit.syncthreads()  # Shadow threads have read the last variable before it is written.
         if real:

@@ -1,14 +1,19 @@
 """The rules of second-order SMO (Fan, Chen and Lin, 2005), written once.
 
-A pair step raises one variable and lowers another by the same amount, which keeps their sum.
+A pair step raises one variable and lowers another by the same amount, which keeps their sum. On an
+ill-conditioned problem such steps zigzag along a valley, so after each run of them a leap repeats
+part of the run's net move: Nesterov's momentum, with the restarts of O'Donoghue and Candes (2015).
+
 The rules use only operators, `minimum`, `maximum` and `where`, so the same source runs on whole
-arrays, in Numba and in `cupyx.jit`. They hold no literals, which would change a float's width.
+arrays, in Numba and in `cupyx.jit`. No entry meets a literal, which would change its width.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Rule = Callable[..., Any]
+
+TURNS_PER_LEAP = 97  # Odd, so that it falls to each of two groups in turn.
 
 
 def can_rise(beta: Any, upper: Any) -> Any:
@@ -29,6 +34,16 @@ def gain(slope: Any, curvature: Any) -> Any:
     return slope * slope / curvature
 
 
+def momentum(streak: Any) -> Any:
+    """The share of a move to repeat, after `streak` runs that each ended still climbing. It tends to 0.94."""
+    return streak / (1.0625 * streak + 1.5)
+
+
+def absorbs(room: Any, surplus: Any) -> Any:
+    """Strictly, so that rounding cannot carry the variable past a bound."""
+    return ((-room < surplus) & (surplus < room)) | (surplus == 0)
+
+
 class Rules(NamedTuple):
     can_rise: Rule
     can_fall: Rule
@@ -36,6 +51,9 @@ class Rules(NamedTuple):
     gain: Rule
     curvature: Rule
     clipped_step: Rule
+    momentum: Rule
+    headroom: Rule
+    absorbs: Rule
 
 
 def bind(compile_rule: Rule, minimum: Rule, maximum: Rule, where: Rule) -> Rules:
@@ -58,7 +76,11 @@ def bind(compile_rule: Rule, minimum: Rule, maximum: Rule, where: Rule) -> Rules
         fallen = where(step == room_j, lower_j, maximum(beta_j - step, lower_j))
         return step, risen, fallen
 
-    return Rules(*map(compile_rule, (can_rise, can_fall, in_group, gain, curvature, clipped_step)))
+    def headroom(beta: Any, lower: Any, upper: Any) -> Any:
+        return minimum(upper - beta, beta - lower)
+
+    rules = can_rise, can_fall, in_group, gain, curvature, clipped_step, momentum, headroom, absorbs
+    return Rules(*map(compile_rule, rules))
 
 
 def choose(condition: Any, if_true: Any, if_false: Any) -> Any:

@@ -8,12 +8,24 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
-from svm_xp.backends import SparseRows, array_steps, to_host
+from svm_xp.backends import SparseRows, array_steps, smo_rules, to_host
 from tests.data import random_blocks
 
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "float64"])
 rngs = st.integers(0, 2**16).map(np.random.default_rng)
 sizes = st.sampled_from([1, 3, 8, 13, 64, 70, 600])
+
+
+def objective_gain(blocks, beta):
+    change = beta - blocks.beta
+    return np.vecdot(change, blocks.gradient - np.matvec(blocks.gram, change) / 2)
+
+
+def assert_feasible(blocks, beta, atol):
+    assert np.all((blocks.lower <= beta) & (beta <= blocks.upper))
+    for group in range(blocks.n_groups):
+        members = smo_rules.in_group(blocks.upper, group, blocks.n_groups)
+        assert_allclose(np.sum((beta - blocks.beta) * members, axis=1), 0, atol=atol)
 
 
 def upload(backend, array, dtype):
@@ -94,12 +106,21 @@ def test_pair_steps_reach_the_optimum_of_the_definition(library, dtype, size, n_
     with backend.running(1):
         expected, _ = array_steps.pair_steps(blocks, np)
         beta = to_host(backend.pair_steps(array_steps.Blocks(*arrays, n_groups))[0])
-
-    def gain(beta):
-        change = beta - blocks.beta
-        return np.vecdot(change, blocks.gradient - np.matvec(blocks.gram, change) / 2)
-
-    assert_allclose(gain(beta), gain(expected), rtol=1e-4, atol=1e-4)
-    assert np.all((blocks.lower <= beta) & (beta <= blocks.upper))
-    assert_allclose(np.sum((beta - blocks.beta) * (n_groups == 1 or blocks.upper > 0), axis=1), 0, atol=1e-12)
+    assert_allclose(objective_gain(blocks, beta), objective_gain(blocks, expected), rtol=1e-4, atol=1e-4)
+    assert_feasible(blocks, beta, atol=1e-12)
     assert_array_equal(to_host(arrays[2]), blocks.beta)
+
+
+@pytest.mark.parametrize("n_groups", [1, 2])
+def test_leaps_solve_an_ill_conditioned_block_in_far_fewer_steps(library, monkeypatch, dtype, n_groups):
+    backend, blocks = library.backend, random_blocks(2, 100, dtype, n_groups)
+    wide = {name: 300 * getattr(blocks, name) for name in ("beta", "lower", "upper")}
+    blocks = blocks._replace(**wide)
+    arrays = [upload(backend, array, array.dtype.name) for array in blocks[:-1]]
+    with backend.running(1):
+        beta, steps = map(to_host, backend.pair_steps(array_steps.Blocks(*arrays, n_groups)))
+        monkeypatch.setattr(smo_rules, "TURNS_PER_LEAP", 10**9)
+        plain_beta, plain_steps = array_steps.pair_steps(blocks, np)
+    assert steps.sum() < 0.7 * plain_steps.sum()
+    assert_allclose(objective_gain(blocks, beta), objective_gain(blocks, plain_beta), rtol=1e-4)
+    assert_feasible(blocks, beta, atol=1e-11)

@@ -74,6 +74,8 @@ T __shfl_xor_sync(unsigned, T value, int distance, int) {
   return threads[me ^ distance].offered[side];
 }
 
+static int _floor_divide(int dividend, int divisor) { return std::floor(double(dividend) / divisor); }
+
 static int atomicMax(int* place, int value) {
   const int before = *place;
   *place = max(before, value);

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,22 @@ pytest.importorskip("cupy", reason="needs CuPy's compiler: run `nox -s gpu_emula
 toolchain = pytest.importorskip("tests.gpu_emulation.toolchain")
 needs_gcc = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 DTYPES = ["float32", "float64"]
+
+
+def sum_as_warps_do(values, axis, keepdims):
+    sums = np.pad(values, [(0, 0), (0, 1024 - values.shape[axis])]).reshape(len(values), 32, 32)
+    for _ in "lanes", "warps":
+        while sums.shape[-1] > 1:
+            sums = np.add(*np.split(sums, 2, axis=-1))
+        sums = sums[..., 0]
+    return sums[:, None] if keepdims else sums
+
+
+def multiply_row_by_row(weights, matrix):
+    return np.cumsum(weights.mT * matrix, axis=1)[:, -1:]
+
+
+NUMPY_IN_THE_KERNELS_ORDER = SimpleNamespace(**vars(np) | {"sum": sum_as_warps_do, "matmul": multiply_row_by_row})
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +58,12 @@ def test_it_compiles_within_the_registers_of_1024_threads(dtype, index_32_bits):
 
 @needs_gcc
 @pytest.mark.parametrize("n_groups", [1, 2])
-@pytest.mark.parametrize("count, size, max_steps", [(3, 2, 9), (3, 33, 5000), (2, 100, 200), (1, 1024, 10)])
+@pytest.mark.parametrize("count, size, max_steps", [(3, 2, 9), (3, 33, 5000), (2, 100, 600), (1, 1024, 10)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_it_takes_the_portable_steps_to_the_bit(kernels, dtype, count, size, max_steps, n_groups):
     blocks = random_blocks(count, size, dtype, n_groups, max_steps)
     with np.errstate(all="ignore"):
-        expected_beta, expected_steps = array_steps.pair_steps(blocks, np)
+        expected_beta, expected_steps = array_steps.pair_steps(blocks, NUMPY_IN_THE_KERNELS_ORDER)
     beta, steps = kernels[dtype](blocks)
     assert_array_equal(steps, expected_steps)
     assert_array_equal(beta, expected_beta)

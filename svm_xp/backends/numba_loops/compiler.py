@@ -13,11 +13,11 @@ from numba.extending import intrinsic
 from svm_xp.backends import smo_rules
 from svm_xp.backends.numba_loops import vectors
 
-# Fused multiply-add is the only liberty taken, so infinities and NaN keep their meaning.
+# Fused multiply-add is the only liberty taken here, so infinities and NaN keep their meaning.
 OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 
 # Numba's cache notices a change to a loop's own file only.
-_SHARED_FILES = smo_rules.__file__, vectors.__file__, __file__
+_SHARED_FILES = smo_rules.__file__, vectors.__file__, __file__, Path(__file__).with_name("momentum.py")
 _SHARED_SOURCE = zlib.crc32(b"".join(Path(file).read_bytes() for file in _SHARED_FILES))
 
 
@@ -30,9 +30,17 @@ def loop(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that loops call. It may not allocate, so arrays pass uncounted."""
-    return numba.njit(**OPTIONS, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    return numba.njit(**OPTIONS | options, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def summing_helper(function: Callable[..., Any]) -> Any:
+    """A helper that may add in any order, without which LLVM does not vectorise a sum."""
+    return helper(function, fastmath={"contract", "reassoc"})
+
+
+rules = smo_rules.bind(helper, min, max, helper(smo_rules.choose))
 
 
 def _reinterpret(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from svm_xp.backends import smo_rules
-from svm_xp.backends.numba_loops.compiler import bits_of, float_of, helper, like, loop
+from svm_xp.backends.numba_loops.compiler import bits_of, float_of, helper, like, loop, rules
+from svm_xp.backends.numba_loops.momentum import Trail, leap
 
-can_rise, can_fall, in_group, _, curvature, clipped_step = smo_rules.bind(helper, min, max, helper(smo_rules.choose))
+can_rise, can_fall, in_group = rules.can_rise, rules.can_fall, rules.in_group
+curvature, clipped_step = rules.curvature, rules.clipped_step
 
 TIE = 2**-11
 INDEX_MASK = 2**12 - 1  # What that leaves of a float32. It bounds the size of a block.
@@ -59,12 +61,18 @@ def _find_partner(
 
 
 @helper
-def _set_bars(t: int, beta: Any, lower: Any, upper: Any, no_rise: Any, no_fall: Any) -> None:
+def _set_bars(t: int, group: int, beta: Any, lower: Any, upper: Any, no_rise: Any, no_fall: Any) -> None:
     """A bar is infinite where the variable cannot move that way as one of the group, else zero."""
+    member = in_group(upper[t], group, len(no_rise))
+    no_rise[group, t] = 0 if member & can_rise(beta[t], upper[t]) else np.inf
+    no_fall[group, t] = 0 if member & can_fall(beta[t], lower[t]) else np.inf
+
+
+@helper
+def _set_all_bars(beta: Any, lower: Any, upper: Any, no_rise: Any, no_fall: Any) -> None:
     for group in range(len(no_rise)):
-        member = in_group(upper[t], group, len(no_rise))
-        no_rise[group, t] = 0 if member and can_rise(beta[t], upper[t]) else np.inf
-        no_fall[group, t] = 0 if member and can_fall(beta[t], lower[t]) else np.inf
+        for t in range(beta.size):
+            _set_bars(t, group, beta, lower, upper, no_rise, no_fall)
 
 
 @helper
@@ -79,17 +87,19 @@ def _lowest_faller(gradient: Any, no_fall: Any) -> int:
 @helper
 def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: Any, scratch: Any) -> int:
     gram, gradient, beta, lower, upper = problem
-    diagonal, no_rise, no_fall, bases, indices = scratch
+    diagonal, no_rise, no_fall, bases, indices, trail = scratch
     n_groups = len(bases)
     for t in range(gradient.size):
         diagonal[t] = gram[t, t]
-        _set_bars(t, beta, lower, upper, no_rise, no_fall)
+        trail.start[t], trail.anchor[t], trail.anchor_gradient[t] = beta[t], beta[t], gradient[t]
+    _set_all_bars(beta, lower, upper, no_rise, no_fall)
     for group in range(n_groups):
         bases[group] = gradient[_lowest_faller(gradient, no_fall[group])]
 
-    steps = idle_groups = group = i = j = 0
+    steps = idle_groups = turn = streak = i = j = 0
     step = like(0, eps)
     while steps < max_steps and idle_groups < n_groups:
+        group, turn = turn & (n_groups - 1), turn + 1
         riser = _update_and_find_riser(gradient, step, gram[i], gram[j], no_rise[group], bases[group], indices)
         step = like(0, eps)
         if riser < 0:  # The base, which only serves to keep keys positive and precise, is stale.
@@ -106,10 +116,13 @@ def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: An
                 slope = np.float64(gradient[i] - gradient[j])
                 newton = slope / curvature(diagonal[i], diagonal[j], gram[i, j], eps, tiny)
                 taken, beta[i], beta[j] = clipped_step(newton, beta[i], upper[i], beta[j], lower[j])
-                _set_bars(i, beta, lower, upper, no_rise, no_fall)
-                _set_bars(j, beta, lower, upper, no_rise, no_fall)
+                _set_bars(i, group, beta, lower, upper, no_rise, no_fall)
+                _set_bars(j, group, beta, lower, upper, no_rise, no_fall)
                 step, steps, idle_groups = like(taken, eps), steps + 1, 0
-        group = (group + 1) % n_groups
+        if turn % smo_rules.TURNS_PER_LEAP == 0 and not idle_groups and steps < max_steps:
+            _update_and_find_riser(gradient, step, gram[i], gram[j], no_rise[group], bases[group], indices)
+            step, streak = like(0, eps), leap(problem, n_groups, trail, streak)
+            _set_all_bars(beta, lower, upper, no_rise, no_fall)
     return steps
 
 
@@ -133,7 +146,8 @@ def pair_steps(
     indices = np.full(size, bits_of(eps))  # Integers as wide as the entries.
     for t in range(size):
         indices[t] = t
-    scratch = np.empty(size, gram.dtype), bars[0], bars[1], np.empty(n_groups, gram.dtype), indices
+    trail = Trail(np.empty(size), np.empty(size), np.empty(size, gram.dtype), np.empty(size), np.empty(size))
+    scratch = np.empty(size, gram.dtype), bars[0], bars[1], np.empty(n_groups, gram.dtype), indices, trail
     for p in range(len(gram)):
         problem = gram[p], gradient[p], beta[p], lower[p], upper[p]
         steps[p] = _solve_block(problem, target[p], max_steps[p], eps, tiny, scratch)
