@@ -60,10 +60,11 @@ class Kernel(ABC):
         """`K[left, right] @ weights`, a tile at a time."""
         backend = self.backend
         out = backend.zeros((len(left), weights.shape[1]))
-        strips = spans(len(right), backend.tile_entries // 512)
+        # Cheap entries take less time to compute than to fetch back from beyond the CPU's cache.
+        tile = backend.tile_entries // (8 if self.stacked_width and not self.is_dear else 1)
 
         def multiply_band(band: slice) -> None:
-            for strip in strips:
+            for strip in spans(len(right), min(tile // (band.stop - band.start), backend.tile_entries // 512)):
                 backend.stop_if_abandoned()
                 out[band, :] += self.entries(left.span(band), right.span(strip)) @ weights[strip, :]
 

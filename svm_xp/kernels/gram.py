@@ -148,12 +148,12 @@ class Gram(ABC):
 
 def sum_by_row(rows: HostArray, values: HostArray) -> tuple[HostArray, HostArray]:
     """The distinct rows that have a value, and a dense `(problems, distinct)` table of the values."""
-    problem, place = np.nonzero(values)
-    own_rows = rows[problem, place]
+    places = np.flatnonzero(values != 0)
+    problem, own_rows = places // values.shape[1], rows.take(places)
     present = np.bincount(own_rows) > 0
     distinct, column = np.flatnonzero(present), np.cumsum(present)[own_rows] - 1
     shape = len(values), len(distinct)
-    table = np.bincount(problem * shape[1] + column, values[problem, place], shape[0] * shape[1])
+    table = np.bincount(problem * shape[1] + column, values.take(places), shape[0] * shape[1])
     table = table.reshape(shape)
     used = table.any(axis=0)  # A row's two variables can cancel.
     return (distinct, table) if used.all() else (distinct[used], table[:, used])
