@@ -23,14 +23,14 @@ class MatrixGram(CachedGram):
     def _set_up(self) -> None:
         super()._set_up()
         self._stored: IndexPoints | None = None
-        self._changed = np.zeros(len(self.points), bool)
         if isinstance(self.kernel, PrecomputedKernel):
             self._adopt(self.points)
 
     def expect_violators(self, count: int) -> None:
         n_rows = len(self.points)
-        pays = count >= VIOLATING_SHARE * n_rows and CHANGED_SHARE <= self._changed.mean() < 1 - VIOLATING_SHARE
-        if self._stored is None and pays and self._capacity == n_rows:
+        if self._stored is not None or self._capacity < n_rows or count < VIOLATING_SHARE * n_rows:
+            return
+        if CHANGED_SHARE <= self._caches[0].seen.mean() < 1 - VIOLATING_SHARE:
             vars(self).pop("_caches", None)
             rows = self.backend.array(np.arange(n_rows)[None])
             matrix = build_blocks(self.kernel, self.points, rows, rows)[0, ...]
@@ -47,7 +47,6 @@ class MatrixGram(CachedGram):
     def product(self, layouts: HostArray, positions: HostArray, changes: HostArray) -> Array:
         backend, rows = self.backend, self.layouts.rows[0]
         if self._stored is None:
-            self._changed[rows[positions][changes != 0]] = True
             return super().product(layouts, positions, changes)
         matrix, places = self._stored.source, self._stored.rows[rows]
         changed, weights = sum_by_row(places[positions], changes)

@@ -26,15 +26,15 @@ class RowCache:
         self._slot_of = np.full(n_rows + 1, -1, np.int32)  # The last place stands for no row.
         self._row_in = np.full(capacity, n_rows)
         self._next_slot = 0
-        self._seen = np.zeros(n_rows, bool)
+        self.seen = np.zeros(n_rows, bool)
 
     def plan(self, rows: HostArray, wanted: HostArray) -> Plan:
         """Find distinct `rows`, and give slots to those `wanted` or seen before. Read the hits first."""
         slots = self._slot_of[rows]
         hits = np.flatnonzero(slots >= 0)
         missing = slots < 0
-        kept = np.flatnonzero(missing & (wanted | self._seen[rows]))[: len(self._row_in)]
-        self._seen[rows] = True
+        kept = np.flatnonzero(missing & (wanted | self.seen[rows]))[: len(self._row_in)]
+        self.seen[rows] = True
         missing[kept] = False
         misses: list[tuple[HostArray, int | None]] = [(np.flatnonzero(missing), None)]
         while kept.size:

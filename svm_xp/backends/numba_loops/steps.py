@@ -15,7 +15,7 @@ from svm_xp.backends.numba_loops.compiler import bits_of, float_of, helper, like
 from svm_xp.backends.numba_loops.momentum import Trail, leap
 
 can_rise, can_fall, in_group = rules.can_rise, rules.can_fall, rules.in_group
-curvature, clipped_step = rules.curvature, rules.clipped_step
+gain, curvature, clipped_step = rules.gain, rules.curvature, rules.clipped_step
 
 TIE = 2**-11
 INDEX_MASK = 2**12 - 1  # What that leaves of a float32. It bounds the size of a block.
@@ -45,18 +45,15 @@ def _update_and_find_riser(
 def _find_partner(
     i: int, gradient: Any, row_i: Any, diagonal: Any, barred: Any, eps: Any, tiny: Any, indices: Any
 ) -> Any:
-    """The variable that gains most by falling as `i` rises, and the steepest slope of any.
-
-    A float's bits are nearly its logarithm. So they rank `smo_rules.gain` to within a fifth, without its slow division.
-    """
+    """The variable that gains most by falling as `i` rises, and the steepest slope of any."""
     zero = bits_of(like(0, eps))
-    best, steepest = bits_of(like(-0.0, eps)), zero
+    best = steepest = zero
     top, k_ii = gradient[i], diagonal[i]
     for t in range(gradient.size):
         slope = max(bits_of(top - gradient[t] - barred[t]), zero)
         steepest = max(steepest, slope)
-        bend = bits_of(curvature(k_ii, diagonal[t], row_i[t], eps, tiny))
-        best = max(best, _key(like(slope - (bend >> 1), zero), indices[t]))
+        bend = curvature(k_ii, diagonal[t], row_i[t], eps, tiny)
+        best = max(best, _key(bits_of(gain(float_of(slope), bend)), indices[t]))
     return best & INDEX_MASK, float_of(steepest)
 
 
