@@ -16,7 +16,8 @@ from svm_xp.solver.state import State
 # Within this factor of its goal, a problem may be done after any round.
 NEAR_GOAL = 5
 ROUND_SECONDS = 3e-4  # The modelled cost of a round's array calls, charged as effort.
-MIN_SHARED_SIZE = 896  # A smaller working set would call for too many rounds.
+# A smaller working set would call for too many rounds, the more so where free variables outnumber it.
+MIN_SHARED_SIZE, CROWDED_SHARED_SIZE = 896, 1200
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the ends.
 
 
@@ -52,7 +53,7 @@ def _plan_working_set(state: State, problems: HostArray, last: Round | None, gra
 
     Each step scans the whole set, so once few variables violate, it is cut to little more than those.
     """
-    size = gram.working_set_size
+    size = largest = gram.working_set_size
     if size == gram.n_variables:
         return size, False
     # Problems on the same rows share the cost of a gradient update, but not that of their blocks.
@@ -60,11 +61,13 @@ def _plan_working_set(state: State, problems: HostArray, last: Round | None, gra
         size = min(size, max(size // 16 * 8, MIN_SHARED_SIZE))
     if last is None:
         return size, False
-    size = min(size, int(ROOM_PER_VIOLATOR * last.violators_before.max() + SPARE_ROOM) // 8 * 8)
-    if not gram.has_neighbourhoods:
-        return size, False
-    beta, _, lower, upper = state.iterate(problems)
-    return size, bool(np.count_nonzero(is_free(beta, lower, upper)) > len(problems) * size)
+    enough = int(ROOM_PER_VIOLATOR * last.violators_before.max() + SPARE_ROOM) // 8 * 8
+    size = min(size, enough)
+    if gram.has_neighbourhoods:
+        beta, _, lower, upper = state.iterate(problems)
+        if np.count_nonzero(is_free(beta, lower, upper)) > len(problems) * size:
+            return min(largest, enough, max(size, CROWDED_SHARED_SIZE)), True
+    return size, False
 
 
 def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostArray:
