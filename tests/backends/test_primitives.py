@@ -113,9 +113,7 @@ def test_pair_steps_reach_the_optimum_of_the_definition(library, dtype, size, n_
 
 @pytest.mark.parametrize("n_groups", [1, 2])
 def test_leaps_solve_an_ill_conditioned_block_in_far_fewer_steps(library, monkeypatch, dtype, n_groups):
-    backend, blocks = library.backend, random_blocks(2, 100, dtype, n_groups)
-    wide = {name: 300 * getattr(blocks, name) for name in ("beta", "lower", "upper")}
-    blocks = blocks._replace(**wide)
+    backend, blocks = library.backend, random_blocks(2, 100, dtype, n_groups, C=300)
     arrays = [upload(backend, array, array.dtype.name) for array in blocks[:-1]]
     with backend.running(1):
         beta, steps = map(to_host, backend.pair_steps(array_steps.Blocks(*arrays, n_groups)))

@@ -58,10 +58,13 @@ def test_it_compiles_within_the_registers_of_1024_threads(dtype, index_32_bits):
 
 @needs_gcc
 @pytest.mark.parametrize("n_groups", [1, 2])
-@pytest.mark.parametrize("count, size, max_steps", [(3, 2, 9), (3, 33, 5000), (2, 100, 600), (1, 1024, 10)])
+@pytest.mark.parametrize(
+    "count, size, max_steps, C",
+    [(3, 2, 9, 1), (3, 33, 5000, 1), (2, 100, 200, 1), (2, 100, 900, 300), (1, 1024, 10, 1)],
+)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_it_takes_the_portable_steps_to_the_bit(kernels, dtype, count, size, max_steps, n_groups):
-    blocks = random_blocks(count, size, dtype, n_groups, max_steps)
+def test_it_takes_the_portable_steps_to_the_bit(kernels, dtype, count, size, max_steps, C, n_groups):
+    blocks = random_blocks(count, size, dtype, n_groups, max_steps, C=C)
     with np.errstate(all="ignore"):
         expected_beta, expected_steps = array_steps.pair_steps(blocks, NUMPY_IN_THE_KERNELS_ORDER)
     beta, steps = kernels[dtype](blocks)
