@@ -8,44 +8,43 @@ from svm_xp.backends.numba_loops.compiler import helper, loop
 
 # Rows summed in registers before the result goes back to memory.
 GROUP = 8
-SHARED_RUN = 48  # Rows for each problem, on average.
 # Rows of the right operand that are laid out together, so that their columns stay in cache.
 PANEL = 512
 
 
 @helper
-def _add_rows(table: Any, rows: Any, weights: Any, count: int, out: Any) -> None:
-    """`out += weights[:count] @ table[rows[:count]]`. The lists have `GROUP` spare places."""
-    for spare in range(count, count + GROUP):
-        rows[spare], weights[spare] = rows[max(count - 1, 0)], 0
-    for at in range(0, count, GROUP):
-        a, b, c, d = table[rows[at]], table[rows[at + 1]], table[rows[at + 2]], table[rows[at + 3]]
-        wa, wb, wc, wd = weights[at], weights[at + 1], weights[at + 2], weights[at + 3]
-        if count - at <= GROUP // 2:
-            for t in range(out.size):
-                out[t] += wa * a[t] + wb * b[t] + wc * c[t] + wd * d[t]
-            break
-        e, f, g, h = table[rows[at + 4]], table[rows[at + 5]], table[rows[at + 6]], table[rows[at + 7]]
-        we, wf, wg, wh = weights[at + 4], weights[at + 5], weights[at + 6], weights[at + 7]
+def _add_group(table: Any, rows: Any, weights: Any, count: int, out: Any) -> None:
+    """`out += weights[:count] @ table[rows[:count]]`, from lists of `GROUP` places."""
+    for spare in range(count, GROUP):
+        rows[spare], weights[spare] = rows[0], 0
+    a, b, c, d = table[rows[0]], table[rows[1]], table[rows[2]], table[rows[3]]
+    wa, wb, wc, wd = weights[0], weights[1], weights[2], weights[3]
+    if count <= GROUP // 2:
         for t in range(out.size):
-            first = wa * a[t] + wb * b[t] + wc * c[t] + wd * d[t]
-            out[t] += first + we * e[t] + wf * f[t] + wg * g[t] + wh * h[t]
+            out[t] += wa * a[t] + wb * b[t] + wc * c[t] + wd * d[t]
+        return
+    e, f, g, h = table[rows[4]], table[rows[5]], table[rows[6]], table[rows[7]]
+    we, wf, wg, wh = weights[4], weights[5], weights[6], weights[7]
+    for t in range(out.size):
+        first = wa * a[t] + wb * b[t] + wc * c[t] + wd * d[t]
+        out[t] += first + we * e[t] + wf * f[t] + wg * g[t] + wh * h[t]
 
 
 @loop
 def add_weighted_rows(weights: Any, table: Any, rows: Any, out: Any) -> None:
-    """`out += weights @ table[rows]`, skipping zero weights and copying no rows."""
-    used_rows = np.zeros(rows.size + GROUP, np.int64)
-    used_weights = np.empty(rows.size + GROUP, table.dtype)
-    # Problems that share rows take turns on a run of them, while it is in cache.
-    run = max(1, rows.size * SHARED_RUN * len(weights) // max(1, np.count_nonzero(weights)))
-    for first in range(0, rows.size, run):
-        for problem in range(len(weights)):
-            count = 0
-            for at in range(first, min(first + run, rows.size)):
-                used_rows[count], used_weights[count] = rows[at], weights[problem, at]
-                count += weights[problem, at] != 0
-            _add_rows(table, used_rows, used_weights, count, out[problem])
+    """`out += weights @ table[rows]`, skipping zero weights and copying no rows.
+
+    The problems go through the rows together, so that one finds in cache what another has just read.
+    """
+    group_rows, counts = np.zeros((len(weights), GROUP), np.int64), np.zeros(len(weights), np.int64)
+    group_weights = np.empty((len(weights), GROUP), table.dtype)
+    for at in range(rows.size):
+        for p in range(len(weights)):
+            group_rows[p, counts[p]], group_weights[p, counts[p]] = rows[at], weights[p, at]
+            counts[p] += weights[p, at] != 0
+            if counts[p] == GROUP or (counts[p] and at == rows.size - 1):
+                _add_group(table, group_rows[p], group_weights[p], counts[p], out[p])
+                counts[p] = 0
 
 
 @loop
