@@ -19,8 +19,9 @@ from sklearn.model_selection import ParameterGrid
 from svm_xp.backends import HostArray, backend_of, select_backend
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.points import spans
+from svm_xp.problems.held_out import HeldOutSums
 from svm_xp.problems.trainer import Data, Trainer
-from svm_xp.problems.training import fit_path, joint_sums
+from svm_xp.problems.training import fit_path
 from svm_xp.solver import Limits
 
 # Bounds the coefficients held at once, over all values of C and all folds of a batch.
@@ -117,14 +118,15 @@ class Job:
         path = [replace(template._formulation(), **setting) for setting in settings]
         weightings = np.array([template._weighted(self._training_data(data, fold)).weights for fold in batch.folds])
         trainer = Trainer(data, batch.spec, path[0], limits, weightings)
-        grid = fit_path(trainer, path, template.tol, template._calibration_rng)
+        held_out = HeldOutSums(trainer, [self.splits[fold][1] for fold in batch.folds], len(path), template.tol)
+        grid = fit_path(trainer, path, template.tol, template._calibration_rng, on_solved=held_out.read_gradients)
         fit_time = (time.perf_counter() - started) / (len(path) * len(weightings))
 
         # scikit-learn's scorers ask about the held-out rows as they are. Another may ask about anything.
         is_plain = type(self.scorer).__module__.startswith("sklearn.")
-        for fold, fits in zip(batch.folds, zip(*grid, strict=True), strict=True):
-            started = time.perf_counter()
-            sums = joint_sums(fits, self.splits[fold][1]) if is_plain else [None] * len(fits)
+        for weighting, fold in enumerate(batch.folds):
+            started, fits = time.perf_counter(), [step[weighting] for step in grid]
+            sums = held_out.complete(weighting, fits) if is_plain else [None] * len(fits)
             shared_time = (time.perf_counter() - started) / len(fits)
             for place, setting, fit, known_sums in zip(self._places, settings, fits, sums, strict=True):
                 estimator = template._for_scorers(fit.model(), known_sums)

@@ -38,7 +38,7 @@ class Calibrator:
         scores, signs = np.zeros((2, len(wave.machines), gram.n_variables))
         fold_weights = self.weights * (self.fold_of != np.arange(N_FOLDS)[:, None])
         starts = [machines.beta] * N_FOLDS
-        for solved in self.trainer.solve(wave, gram, formulation, fold_weights, starts, max(tol, FOLD_TOL)):
+        for solved in self.trainer.solve(wave, gram, [formulation], fold_weights, starts, max(tol, FOLD_TOL)):
             problem, variable = np.nonzero(self.fold_of[solved.rows] == solved.weightings[:, None])
             scores[solved.members[problem], variable] = solved.decisions()[problem, variable]
             signs[solved.members] = solved.signs

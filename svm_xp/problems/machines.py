@@ -6,7 +6,7 @@ import numpy as np
 
 from svm_xp.backends import HostArray
 from svm_xp.problems.scheme import Scheme
-from svm_xp.solver import Solution, Status
+from svm_xp.solver import Duals, Solution, Status
 
 # The score of a one-vs-rest class without weight: finite in float32, and below every real one.
 NEVER_PREDICTED = -1e30
@@ -15,14 +15,15 @@ NEVER_PREDICTED = -1e30
 class Solved(NamedTuple):
     """A batch of problems, each one machine under one weighting of the rows."""
 
+    step: int  # On the path of formulations.
     weightings: HostArray
     members: HostArray  # Each machine's place in its wave ...
     machines: HostArray  # ... and in the model.
-    # These four are (problems, variables).
+    # These three are (problems, variables).
     rows: HostArray  # Of the training set.
     slots: HostArray
     signs: HostArray
-    linear: HostArray
+    duals: Duals
     solution: Solution
     margins: HostArray
 
@@ -34,9 +35,13 @@ class Solved(NamedTuple):
     def divisors(self) -> HostArray:
         return np.where(self.margins > 0, self.margins, 1.0)
 
+    @property
+    def sums(self) -> HostArray:
+        """`K @ beta` at every variable's row, held out or not. It is in the gradient."""
+        return self.duals.linear - self.solution.gradient
+
     def decisions(self) -> HostArray:
-        """The decision value at every variable's row, held out or not. It is in the gradient."""
-        return (self.linear - self.solution.gradient + self.intercepts[:, None]) / self.divisors[:, None]
+        return (self.sums + self.intercepts[:, None]) / self.divisors[:, None]
 
 
 class Machines:

@@ -17,7 +17,7 @@ from svm_xp.problems.model import Model
 from svm_xp.problems.scheme import Scheme
 from svm_xp.problems.training_set import TrainingSet
 from svm_xp.problems.waves import BYTES_PER_VARIABLE, Wave, max_variables, plan_waves
-from svm_xp.solver import Limits, solve
+from svm_xp.solver import Limits, Start, carry_over, solve
 
 
 class Watcher(Protocol):
@@ -74,12 +74,15 @@ class Trainer:
         self,
         wave: Wave,
         gram: Gram,
-        formulation: Formulation,
+        path: Sequence[Formulation],
         weights: HostArray,
         starts: Sequence[HostArray] | None,
         tol: float,
     ) -> Iterator[Solved]:
-        """Solve the wave under each row of merged `weights`, each from its table in `starts`."""
+        """Solve the wave under each row of merged `weights`, for each formulation of the `path`.
+
+        The first formulation begins from the weighting's table in `starts`, and each other from the one before.
+        """
         n_problems, size = len(wave.machines) * len(weights), gram.n_variables
         few = n_problems * size * BYTES_PER_VARIABLE < 2**24
         for part in spans(n_problems, n_problems if few else max_variables(self.kernel, self.limits.budget) // size):
@@ -87,21 +90,22 @@ class Trainer:
             layouts = wave.layout_of[members]
             rows, slots = (wave.rows[wave.layouts.rows[layouts]], wave.slots[members].repeat(wave.layouts.width, 1))
             signs = np.where(self.set.labels[rows] == wave.positive_class[members, None], 1.0, -1.0)
-            if formulation.variables_per_row == 2:
+            if self.kind.variables_per_row == 2:
                 signs[:, size // 2 :] = -1
             own_weights = weights[weightings[:, None], rows] * wave.layouts.real[layouts]
-            duals = formulation.duals(signs, self.set.targets[rows], own_weights)
-            start = None
-            if starts is not None:
-                start = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)])
-                start = formulation.start_from(start * (own_weights > 0), duals)
-            if self.watcher is not None:
-                self.watcher.start_batch(len(members))
-            solution = solve(duals, layouts, start, tol, gram, self.limits)
-            margins = formulation.margins(solution)
-            yield Solved(
-                weightings, members, wave.machines[members], rows, slots, signs, duals.linear, solution, margins
-            )
+            last: Solved | None = None
+            for step, formulation in enumerate(path):
+                duals = formulation.duals(signs, self.set.targets[rows], own_weights)
+                start = last and carry_over(last.solution, last.duals, duals)
+                if last is None and starts is not None:
+                    coefficients = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)])
+                    start = Start(formulation.start_from(coefficients * (own_weights > 0), duals))
+                if self.watcher is not None:
+                    self.watcher.start_batch(len(members))
+                solution = solve(duals, layouts, start, tol, gram, self.limits)
+                machines, margins = wave.machines[members], formulation.margins(solution)
+                last = Solved(step, weightings, members, machines, rows, slots, signs, duals, solution, margins)
+                yield last
 
     def model(self, machines: Machines, formulation: Formulation, weights: HostArray) -> Model:
         """The model in the caller's rows, of which `weights` were those solved for."""

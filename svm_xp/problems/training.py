@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from svm_xp.backends import Array, HostArray
-from svm_xp.kernels import LinearKernel
-from svm_xp.kernels.points import spans
+from svm_xp.backends import HostArray
 from svm_xp.problems.calibration import Calibrator
 from svm_xp.problems.formulations import Formulation
-from svm_xp.problems.machines import Machines
+from svm_xp.problems.machines import Machines, Solved
 from svm_xp.problems.model import Model
 from svm_xp.problems.trainer import Trainer
 
@@ -36,17 +35,18 @@ def fit_path(
     tol: float,
     calibration_rng: Callable[[], np.random.RandomState | None],
     earlier: Model | None = None,
+    on_solved: Callable[[Solved], None] = lambda _: None,
 ) -> list[list[Fit]]:
     """For each formulation, a fit for each of the trainer's weightings.
 
     Each formulation starts from the solution of the one before, and the first from `earlier`.
     """
     weightings = trainer.merged_weightings
-    first_starts = None
+    starts = None
     if earlier is not None:
         table = np.zeros((len(earlier.dual_coef), len(trainer.data.labels)))
         table[:, earlier.support] = earlier.dual_coef
-        first_starts = [trainer.set.merge(table)] * len(weightings)
+        starts = [trainer.set.merge(table)] * len(weightings)
 
     def new_fit(formulation: Formulation, weights: HostArray, merged: HostArray) -> Fit:
         rng = calibration_rng()
@@ -57,39 +57,11 @@ def fit_path(
     for wave, gram in trainer.waves():
         if len(path) > 1:
             gram.expect_all()
-        for step, (formulation, fits) in enumerate(zip(path, grid, strict=True)):
-            starts = first_starts
-            if step:
-                bounds = path[step - 1].bound, formulation.bound
-                last = zip(grid[step - 1], weightings, strict=True)
-                starts = [_follow_bounds(fit.machines.beta, weights, *bounds) for fit, weights in last]
-            for solved in trainer.solve(wave, gram, formulation, weightings, starts, tol):
-                for weighting in set(solved.weightings.tolist()):
-                    fits[weighting].machines.store(solved, weighting)
-            for fit in fits:
-                if fit.calibrator is not None:  # Afterwards, so that the model is the same to the bit without.
-                    fit.calibrator.add_wave(wave, gram, formulation, fit.machines, tol)
+        for solved in trainer.solve(wave, gram, path, weightings, starts, tol):
+            on_solved(solved)
+            for weighting in set(solved.weightings.tolist()):
+                grid[solved.step][weighting].machines.store(solved, weighting)
+        for fit in chain.from_iterable(grid):
+            if fit.calibrator is not None:  # Afterwards, so that the model is the same to the bit without.
+                fit.calibrator.add_wave(wave, gram, fit.formulation, fit.machines, tol)
     return grid
-
-
-def joint_sums(fits: Sequence[Fit], rows: HostArray) -> Sequence[Array | None]:
-    """Each fit's decision values on some of the caller's rows, less the intercepts, from one pass over the kernel.
-
-    None where a model's own prediction is quicker: it has weight vectors, or packs its class pairs.
-    """
-    trainer = fits[0].trainer
-    data, kernel, backend = trainer.data, trainer.kernel, trainer.data.backend
-    if data.scheme.is_pairwise or isinstance(kernel, LinearKernel):
-        return [None] * len(fits)
-    coefficients = np.concatenate([fit.machines.beta / fit.machines.divisor[:, None] for fit in fits])
-    support = np.flatnonzero(coefficients.any(axis=0))
-    if not (support.size and rows.size):
-        return [None] * len(fits)
-    left, right = (kernel.embed(data.X, chosen, backend.real).points for chosen in (rows, trainer.set.rows[support]))
-    sums = kernel.product(left, right, backend.array(coefficients[:, support].T))
-    return [sums[:, part] for part in spans(len(coefficients), data.scheme.n_slots)]
-
-
-def _follow_bounds(beta: HostArray, weights: HostArray, old: float, new: float) -> HostArray:
-    """A coefficient at its bound is an error, and most likely still is one at the next C."""
-    return np.where(np.abs(beta) >= old * weights, np.sign(beta) * new * weights, beta)

@@ -16,8 +16,9 @@ step of Fan, Chen and Lin, "Working set selection using second order information
 support vector machines" (2005).
 """
 
+from svm_xp.solver.continuation import Start, carry_over
 from svm_xp.solver.driver import solve
 from svm_xp.solver.duals import Duals, Solution, Status
 from svm_xp.solver.limits import Limits
 
-__all__ = ["Duals", "Limits", "Solution", "Status", "solve"]
+__all__ = ["Duals", "Limits", "Solution", "Start", "Status", "carry_over", "solve"]

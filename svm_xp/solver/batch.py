@@ -1,7 +1,7 @@
 """The device's half of a round: select working sets, build their blocks, take pair steps."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -90,10 +90,12 @@ class Batch:
         gradient = self.iterate.gradient
         gradient -= self.gram.product(self.state.layouts[self.problems], positions, changes)
 
-    def optimise(self, goal: HostArray, steps_left: HostArray, size: int, *, by_neighbourhood: bool) -> Round:
+    def optimise(
+        self, goal: HostArray, steps_left: HostArray, size: int, slack: HostArray | None, *, by_neighbourhood: bool
+    ) -> Round:
         """Improve a working set of `size` variables in each problem, and wait for the device once."""
         backend, xp = self.backend, self.backend.xp
-        chosen = Selection(*self._in_parts(lambda part: self._select(part, size, by_neighbourhood), self._scans()))
+        chosen = Selection(*self._in_parts(partial(self._select, size, slack, by_neighbourhood), self._scans()))
         reduction = BLOCK_REDUCTION if len(goal) == 1 else BLOCK_REDUCTION_IN_BATCH
         if self.is_whole:  # It goes as far as its block's own gradient can be trusted.
             reduction = 1000 * self.gram.eps
@@ -115,7 +117,7 @@ class Batch:
         gap, violators, steps = read[:, -3:].T
         return Round(read[:, :size].astype(np.int64), read[:, size:-3], gap, violators, steps.astype(np.int64))
 
-    def _select(self, part: slice, size: int, by_neighbourhood: bool) -> Selection:
+    def _select(self, size: int, slack: HostArray | None, by_neighbourhood: bool, part: slice) -> Selection:
         backend, xp, iterate = self.backend, self.backend.xp, self._part(part)
         ends = iterate.ends(self.n_groups, xp)
         slopes = steepest(ends, xp)
@@ -131,6 +133,8 @@ class Batch:
             if by_neighbourhood:
                 closeness = self.gram.whole_rows(xp.argmax(violation, axis=1))
                 claims: Claims | None = self.selector.neighbours(violation, closeness, size, len(ends))
+            elif slack is not None:
+                claims = self.selector.tightest(backend.array(slack[part]), size, len(ends))
             else:
                 claims = last and self.selector.staying(last, size, len(ends))
             positions, unclaimed = self.selector.select(ends, claims, size)

@@ -10,6 +10,7 @@ import numpy as np
 from svm_xp.backends import HostArray
 from svm_xp.kernels import Gram
 from svm_xp.solver import precision, shortcut
+from svm_xp.solver.continuation import Start
 from svm_xp.solver.duals import Duals, Solution, Status
 from svm_xp.solver.first_guess import first_guess
 from svm_xp.solver.limits import Limits
@@ -29,14 +30,13 @@ PATIENCE = 500
 FLOAT32_RANGE = 1e-9, 1e9
 
 
-def solve(
-    duals: Duals, layouts: HostArray, start: HostArray | None, tol: float, gram: Gram, limits: Limits
-) -> Solution:
+def solve(duals: Duals, layouts: HostArray, start: Start | None, tol: float, gram: Gram, limits: Limits) -> Solution:
     """Solve each dual to its `tol`, from the feasible point nearest to `start`."""
     state = _initial_state(duals, layouts, start, tol, gram, limits)
-    judge = Judge(state, gram, limits)
+    judge, slack = Judge(state, gram, limits), start and start.slack
     while (problems := np.flatnonzero(state.status == Status.OPEN.value)).size:
-        descend(state, problems, gram, limits)
+        descend(state, problems, gram, limits, slack)
+        slack = None
         settled = state.idle[problems] | ~(state.gap > precision.goal(state, gram))[problems]
         stopping = settled | (state.steps[problems] >= limits.max_steps) | limits.expired()
         if stopping.any():
@@ -45,15 +45,17 @@ def solve(
             judge.review_crawling(problems[~stopping])
     state.status[judge.meets(tol)] = Status.CONVERGED.value  # Even if a tighter tol was then missed.
     final = levels(state.iterate(np.arange(len(layouts))), duals.n_groups)
-    return Solution(state.beta, state.gradient, final, state.gap, state.worst_gap, state.steps, state.status)
+    return Solution(
+        state.beta, state.gradient, state.error, final, state.gap, state.worst_gap, state.steps, state.status
+    )
 
 
 def _initial_state(
-    duals: Duals, layouts: HostArray, start: HostArray | None, tol: float, gram: Gram, limits: Limits
+    duals: Duals, layouts: HostArray, start: Start | None, tol: float, gram: Gram, limits: Limits
 ) -> State:
     if not gram.is_precise and not _suits_float32(duals):
         gram.promote()
-    beta = first_guess(duals, layouts, start, gram, limits)
+    beta = first_guess(duals, layouts, start and start.beta, gram, limits)
     if gram.backend.host_real != np.float64:  # The host must agree on who is at a bound.
         lower, upper, beta = (a.astype(np.float32).astype(np.float64) for a in (duals.lower, duals.upper, beta))
         duals = duals._replace(lower=lower, upper=upper)

@@ -64,6 +64,7 @@ class Verifier:
             if not suspects.any():
                 break
             self._recompute(problems, suspects, floor)
+        state.error[problems] = bars / SAFETY + floor
         bars += floor
         widened = [end + bars for end in ends]
         state.worst_gap[problems] = np.maximum(kkt_gap(steepest(widened, np), np), floor.min(axis=1))

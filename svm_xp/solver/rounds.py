@@ -21,8 +21,11 @@ MIN_SHARED_SIZE, CROWDED_SHARED_SIZE = 896, 1200
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the ends.
 
 
-def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> None:
-    """Take rounds until each problem reaches its goal, stands still, or uses up its allowance."""
+def descend(state: State, problems: HostArray, gram: Gram, limits: Limits, slack: HostArray | None = None) -> None:
+    """Take rounds until each problem reaches its goal, stands still, or uses up its allowance.
+
+    The first round favours the variables of least `slack`.
+    """
     batch = Batch(state, problems, gram)
     state.idle[problems] = False
     done: Round | None = None
@@ -36,7 +39,8 @@ def descend(state: State, problems: HostArray, gram: Gram, limits: Limits) -> No
             return
 
         size, crowded = _plan_working_set(state, problems, done, gram)
-        done = batch.optimise(goal[problems], steps_left[problems], size, by_neighbourhood=crowded)
+        hint = slack[problems] if done is None and slack is not None else None
+        done = batch.optimise(goal[problems], steps_left[problems], size, hint, by_neighbourhood=crowded)
         batch.update_gradient(done.positions, _record(state, problems, done, gram))
         if limits.deadline is None:  # What the operator does about it takes too long to fit between two looks.
             gram.expect_violators(int(done.violators_before.sum()))

@@ -33,6 +33,7 @@ class State:
         self.resolution = np.zeros(count)  # The typical error that full precision leaves.
         self.checked_beta = np.zeros_like(beta)
         self.drift = np.zeros_like(beta)
+        self.error = np.zeros_like(beta)  # The bars of the last verification, without their safety factor.
 
     def iterate(self, problems: HostArray) -> Iterate:
         chosen = slice(None) if len(problems) == len(self.beta) else problems

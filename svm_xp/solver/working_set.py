@@ -14,6 +14,8 @@ from svm_xp.backends import Array, Backend
 KEPT_SHARE = 5 / 8
 # How much of it goes to the neighbours of the worst violator, where those are used.
 NEIGHBOUR_SHARE = 7 / 8
+# How much of a warm start's first set goes to the variables that were nearest the margin.
+TIGHTEST_SHARE = 15 / 16
 # With fewer free variables than this share of the set, most support vectors end at a bound. The
 # worst violators then crowd together and a few would do for all, so a random draw gains more.
 DRAW_BELOW_FREE_SHARE = 0.35
@@ -61,8 +63,8 @@ class Selector:
 
     def staying(self, last: Claims, size: int, n_ends: int) -> Claims:
         """The free variables of the last set, its newcomers first."""
-        each, best = self.backend.each_row(last.strength), self._top(last.strength, KEPT_SHARE * size, n_ends)
-        return Claims(last.positions[each, best], last.strength[each, best])
+        best, strength = self._strongest(last.strength, KEPT_SHARE * size, n_ends)
+        return Claims(last.positions[self.backend.each_row(best), best], strength)
 
     def neighbours(self, violation: Array, closeness: Array, size: int, n_ends: int) -> Claims:
         """The free or violating variables that are closest to some point.
@@ -74,8 +76,11 @@ class Selector:
         strength = xp.where(violation > 0, xp.astype(closeness, violation.dtype) + self._tiny, -1.0) * (
             1 + self._luck / 1024
         )
-        best = self._top(strength, NEIGHBOUR_SHARE * size, n_ends)
-        return Claims(best, strength[self.backend.each_row(best), best])
+        return self._strongest(strength, NEIGHBOUR_SHARE * size, n_ends)
+
+    def tightest(self, slack: Array, size: int, n_ends: int) -> Claims:
+        """The variables of least `slack`, with room left for the worst violators."""
+        return self._strongest(1 / (slack + self._tiny), TIGHTEST_SHARE * size, n_ends)
 
     def select(self, ends: list[Array], claims: Claims | None, size: int) -> tuple[Array, Array]:
         """As many variables from each end, claims first. Return them, and which had no claim."""
@@ -100,5 +105,6 @@ class Selector:
             unclaimed.append(scores[each, chosen[-1]] < xp.inf)
         return xp.concat(chosen, axis=1), xp.concat(unclaimed, axis=1)
 
-    def _top(self, strength: Array, count: float, n_ends: int) -> Array:
-        return self.backend.top_k(strength, int(min(count, strength.shape[1])) // n_ends * n_ends)
+    def _strongest(self, strength: Array, count: float, n_ends: int) -> Claims:
+        best = self.backend.top_k(strength, int(min(count, strength.shape[1])) // n_ends * n_ends)
+        return Claims(best, strength[self.backend.each_row(best), best])
