@@ -10,7 +10,7 @@ import numpy as np
 
 from svm_xp.backends import blas, threads
 from svm_xp.backends.array_steps import Blocks, curvature_floors
-from svm_xp.backends.portable import Array, AssigningBackend, DType, HostArray, Item, Result, to_host
+from svm_xp.backends.portable import Array, AssigningBackend, DType, Item, Result, to_host
 from svm_xp.backends.sparse_rows import SparseRows
 
 
@@ -50,10 +50,14 @@ class CpuBackend(AssigningBackend):
         # `take` is faster than indexing, but would first copy a strided array whole.
         return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
 
-    def submatrix(self, matrix: Array, rows: HostArray, columns: HostArray) -> Array:
-        if not matrix.flags.c_contiguous:
-            return super().submatrix(matrix, rows, columns)
-        return matrix.take(rows[:, None] * matrix.shape[1] + columns)
+    def pick(self, matrix: Array, rows: Array, columns: Array) -> Array:
+        # One flat index is two to three times as fast as a pair.
+        return matrix.take(rows * matrix.shape[1] + columns) if matrix.flags.c_contiguous else matrix[rows, columns]
+
+    def put(self, matrix: Array, rows: Array, columns: Array, values: Array) -> Array:
+        flat = matrix.reshape(-1)
+        flat[rows * matrix.shape[1] + columns] = values
+        return flat.reshape(matrix.shape)
 
     def top_k(self, scores: Array, k: int) -> Array:
         return scores.argpartition(-k, axis=1)[:, -k:]

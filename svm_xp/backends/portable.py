@@ -99,7 +99,7 @@ class Backend:
         return self.xp.zeros(shape, dtype=self.real, device=self.device)
 
     def each_row(self, array: Array) -> Array:
-        """A column of row numbers: `array[each_row(array), columns]` picks from every row."""
+        """A column of row numbers: `pick(array, each_row(array), columns)` takes from every row."""
         return self.xp.arange(array.shape[0], device=self.device)[:, None]
 
     def take(self, array: Array, rows: Array) -> Array:
@@ -108,8 +108,9 @@ class Backend:
         taken = xp.take(array, xp.reshape(self.array(rows), (-1,)), axis=0)
         return xp.reshape(taken, (*rows.shape, *array.shape[1:]))
 
-    def submatrix(self, matrix: Array, rows: HostArray, columns: HostArray) -> Array:
-        return matrix[self.array(rows[:, None]), self.array(columns[None, :])]
+    def pick(self, matrix: Array, rows: Array, columns: Array) -> Array:
+        """`matrix[rows, columns]`, for index arrays that broadcast."""
+        return matrix[rows, columns]
 
     def put(self, matrix: Array, rows: Array, columns: Array, values: Array) -> Array:
         """`matrix` with `[rows, columns] = values`, at distinct places. It may be overwritten."""

@@ -39,6 +39,10 @@ class Layouts:
         # Regression has two variables for each row, so it lists one segment twice.
         self.copies = segments.shape[1] if segments[0, 0] == segments[0, -1] else 1
 
+    def rows_at(self, layouts: HostArray, positions: HostArray) -> HostArray:
+        """The rows that each problem's `positions` stand for."""
+        return self.rows.take(layouts[:, None] * self.rows.shape[1] + positions)
+
 
 class Source(NamedTuple):
     """The rows `X[rows]` under a kernel."""
@@ -102,7 +106,7 @@ class Gram(ABC):
 
     def block(self, layouts: HostArray, positions: Array) -> Array:
         """The square matrix of each problem's working set: `(problems, size, size)`."""
-        rows = self._device_rows[self.backend.array(layouts[:, None]), positions]
+        rows = self.backend.pick(self._device_rows, self.backend.array(layouts[:, None]), positions)
         return build_blocks(*self._served(), rows, rows)
 
     @abstractmethod

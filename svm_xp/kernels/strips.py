@@ -45,7 +45,7 @@ class StripGram(Gram):
 
     def product(self, layouts: HostArray, positions: HostArray, changes: HostArray) -> Array:
         backend, copies = self.backend, self.layouts.copies
-        rows = self.layouts.rows[layouts[:, None], positions]
+        rows = self.layouts.rows_at(layouts, positions)
         # Each problem has a part in each of its segments. The parts are summed segment by segment.
         segments = self.layouts.segments[layouts, ::copies]
         order = np.argsort(segments, axis=None, kind="stable")
@@ -108,7 +108,7 @@ class CachedGram(StripGram):
         self._cache_bytes = self._capacity * row_bytes
 
     def expect(self, layouts: HostArray, positions: HostArray, likely: HostArray) -> None:
-        self._expected[self.layouts.rows[layouts[:, None], positions][likely]] = True
+        self._expected[self.layouts.rows_at(layouts, positions)[likely]] = True
 
     def expect_all(self) -> None:
         self._expected[:] = True

@@ -37,7 +37,7 @@ class PrecomputedKernel(SuppliedKernel):
 
     def fill(self, left: IndexPoints, right: IndexPoints, out: Array) -> None:
         backend = self.backend
-        entries = backend.submatrix(left.source, left.rows, right.rows)
+        entries = backend.pick(left.source, backend.array(left.rows[:, None]), backend.array(right.rows[None, :]))
         out[...] = backend.array(entries, out.dtype)
 
 

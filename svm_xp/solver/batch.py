@@ -138,7 +138,7 @@ class Batch:
             else:
                 claims = last and self.selector.staying(last, size, len(ends))
             positions, unclaimed = self.selector.select(ends, claims, size)
-            iterate = Iterate(*(array[backend.each_row(gap), positions] for array in iterate))
+            iterate = Iterate(*(backend.pick(array, backend.each_row(gap), positions) for array in iterate))
         beta, gradient, lower, upper = iterate
         # Only differences within a group matter. Measured from its top, they keep their digits.
         tops = [xp.where(xp.isfinite(top), top, 0.0)[:, None] for top in slopes[::2]]

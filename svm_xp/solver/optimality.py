@@ -25,7 +25,8 @@ class Iterate(NamedTuple):
         for group in range(n_groups):
             for can_move, slope in (rises, self.gradient), (falls, -self.gradient):
                 movable = can_move if n_groups == 1 else can_move & in_group(self.upper, group, n_groups)
-                ends.append(xp.where(movable, slope, -xp.inf))
+                # NumPy's `where` branches on each entry, which takes three times as long.
+                ends.append(xp.minimum(slope, (xp.astype(movable, slope.dtype) - 0.5) * xp.inf))
         return ends
 
 

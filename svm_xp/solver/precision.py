@@ -24,7 +24,7 @@ ENOUGH_TO_TRUST = 256
 
 
 def record_changes(state: State, problems: HostArray, positions: HostArray, changes: HostArray, gram: Gram) -> None:
-    weighted = changes * gram.noise[gram.layouts.rows[state.layouts[problems, None], positions]]
+    weighted = changes * gram.noise[gram.layouts.rows_at(state.layouts[problems], positions)]
     state.path[problems] += np.vecdot(weighted, weighted)
 
 

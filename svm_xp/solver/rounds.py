@@ -76,16 +76,17 @@ def _plan_working_set(state: State, problems: HostArray, last: Round | None, gra
 
 def _record(state: State, problems: HostArray, done: Round, gram: Gram) -> HostArray:
     """Bring the host's record up to date, and return the changes to `beta`."""
-    places, size = (problems[:, None], done.positions), done.positions.shape[1]
-    changes = done.beta - state.beta[places]
-    state.beta[places], state.gap[problems] = done.beta, done.gap_before
+    places, size = problems[:, None] * gram.n_variables + done.positions, done.positions.shape[1]
+    changes = done.beta - state.beta.take(places)
+    state.beta.put(places, done.beta)
+    state.gap[problems] = done.gap_before
     state.least_gap[problems] = np.minimum(state.least_gap[problems], done.gap_before)
     state.steps[problems] += done.steps
     state.effort[problems] += done.steps + size + int(ROUND_SECONDS / len(problems) / gram.backend.step_seconds(size))
     state.idle[problems] = ~changes.any(axis=1)
     precision.record_changes(state, problems, done.positions, changes, gram)
     if gram.working_set_size < gram.n_variables:
-        free = is_free(done.beta, state.duals.lower[places], state.duals.upper[places])
+        free = is_free(done.beta, state.duals.lower.take(places), state.duals.upper.take(places))
         gram.expect(state.layouts[problems], done.positions, free)
     return changes
 

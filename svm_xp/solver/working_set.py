@@ -38,8 +38,8 @@ def violations(ends: list[Array], slopes: list[Array], last: Claims | None, back
         level = xp.where(xp.isfinite(top - bottom), (top - bottom) / 2, 0.0)
         if last is not None:
             places = backend.each_row(level), last.positions
-            gradient = rising[places]
-            free = xp.isfinite(gradient + falling[places])
+            gradient = backend.pick(rising, *places)
+            free = xp.isfinite(gradient + backend.pick(falling, *places))
             count = xp.sum(xp.astype(free, level.dtype), axis=1)
             level = xp.where(count > 0, xp.sum(xp.where(free, gradient, 0.0), axis=1) / count, level)
         measured += [rising - level[:, None], falling + level[:, None]]
@@ -64,7 +64,7 @@ class Selector:
     def staying(self, last: Claims, size: int, n_ends: int) -> Claims:
         """The free variables of the last set, its newcomers first."""
         best, strength = self._strongest(last.strength, KEPT_SHARE * size, n_ends)
-        return Claims(last.positions[self.backend.each_row(best), best], strength)
+        return Claims(self.backend.pick(last.positions, self.backend.each_row(best), best), strength)
 
     def neighbours(self, violation: Array, closeness: Array, size: int, n_ends: int) -> Claims:
         """The free or violating variables that are closest to some point.
@@ -98,13 +98,14 @@ class Selector:
             scores = backend.put(scores, each, xp.argmax(end, axis=1, keepdims=True), self._infinity)
             if claims is not None:
                 positions, strength = (array[:, number :: len(ends)] for array in claims)
-                scores = backend.put(scores, each, positions, xp.where(strength > 0, xp.inf, scores[each, positions]))
+                claimed = xp.where(strength > 0, xp.inf, backend.pick(scores, each, positions))
+                scores = backend.put(scores, each, positions, claimed)
             for taken in chosen:
                 scores = backend.put(scores, each, taken, -self._infinity)
             chosen.append(backend.top_k(scores, size // len(ends)))
-            unclaimed.append(scores[each, chosen[-1]] < xp.inf)
+            unclaimed.append(backend.pick(scores, each, chosen[-1]) < xp.inf)
         return xp.concat(chosen, axis=1), xp.concat(unclaimed, axis=1)
 
     def _strongest(self, strength: Array, count: float, n_ends: int) -> Claims:
         best = self.backend.top_k(strength, int(min(count, strength.shape[1])) // n_ends * n_ends)
-        return Claims(best, strength[self.backend.each_row(best), best])
+        return Claims(best, self.backend.pick(strength, self.backend.each_row(best), best))
