@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from svm_xp.backends import HostArray
+from svm_xp.backends import Array, Backend, HostArray
 from svm_xp.kernels import Gram
 from svm_xp.kernels.low_rank import low_rank_factor
 from svm_xp.solver.duals import Status
@@ -35,11 +35,10 @@ def break_even_effort(gram: Gram) -> int:
 
 def attempt(state: State, problems: HostArray, gram: Gram, limits: Limits) -> HostArray:
     """Replace `beta` where a better one is found. Return an `Outcome` for each problem."""
-    results = [_attempt_one(state, problem, gram, limits) for problem in problems]
-    outcomes = np.array([outcome for outcome, _ in results], int)
-    for problem, (_, beta) in zip(problems, results, strict=True):
-        if beta is not None:
-            state.beta[problem], state.worst_gap[problem] = beta, np.inf
+    outcomes = np.empty(len(problems), int)
+    for layout in np.unique(state.layouts[problems]):  # Problems on the same rows, such as folds, share a factor.
+        members = state.layouts[problems] == layout
+        outcomes[members] = _attempt_together(state, problems[members], gram, limits)
     if (outcomes == Outcome.TAKEN).any():
         gram.promote()  # A problem this hard has no use for float32.
         state.restart_gradient(np.flatnonzero(state.status == Status.OPEN.value), gram, limits)
@@ -56,27 +55,38 @@ def _seconds_per_effort(gram: Gram) -> float:
     return gram.backend.step_seconds(gram.working_set_size) + updates
 
 
-def _attempt_one(state: State, problem: int, gram: Gram, limits: Limits) -> tuple[Outcome, HostArray | None]:
+def _attempt_together(state: State, problems: HostArray, gram: Gram, limits: Limits) -> Outcome | list[Outcome]:
     if limits.expired():
-        return Outcome.LATER, None
-    duals = state.duals.select(np.array([problem]))
-    movable = np.flatnonzero(duals.lower[0] < duals.upper[0])
+        return Outcome.LATER
+    duals = state.duals.select(problems)
+    movable = np.flatnonzero((duals.lower < duals.upper).any(axis=0))
     ranks = np.arange(1, min(MAX_RANK, len(movable)) + 1)
-    needed_bytes = 8 * ranks * (3 * len(movable) + 8 * ranks)
+    copies = 3 + (len(problems) > 1)
+    needed_bytes = 8 * ranks * (copies * len(movable) + 8 * ranks)
     ranks = ranks[needed_bytes <= limits.budget.allow(needed_bytes[-1], 1 / 2)]
     if not ranks.size:
-        return Outcome.NEVER, None
-    paid = _seconds(len(movable), ranks) <= state.effort[problem] * _seconds_per_effort(gram)
+        return Outcome.NEVER
+    paid = _seconds(len(movable), ranks) <= state.effort[problems].max() * _seconds_per_effort(gram)
     max_rank = max(int(paid.sum()), min(FIRST_RANK, len(ranks)))
 
-    max_error = 0.01 * state.tol[problem] / (duals.upper - duals.lower).max()
-    factor = low_rank_factor(gram, gram.layouts.rows[state.layouts[problem], movable], max_rank, max_error)
+    max_error = 0.01 * state.tol[problems].min() / (duals.upper - duals.lower).max()
+    factor = low_rank_factor(gram, gram.layouts.rows[state.layouts[problems[0]], movable], max_rank, max_error)
     if factor is None:
-        return Outcome.NEVER if max_rank == ranks[-1] else Outcome.LATER, None
+        return Outcome.NEVER if max_rank == ranks[-1] else Outcome.LATER
+    return [_jump(state, problem, movable, factor, gram.backend, limits) for problem in problems]
+
+
+def _jump(state: State, problem: int, factored: HostArray, factor: Array, backend: Backend, limits: Limits) -> Outcome:
+    """`factor` has a row for each of the variables `factored`."""
+    if limits.expired():
+        return Outcome.LATER
+    duals = state.duals.select(np.array([problem]))
+    own = np.flatnonzero((duals.lower < duals.upper)[0, factored])
+    movable, factor = factored[own], factor if len(own) == len(factored) else backend.take(factor, own)
     part = duals.rearranged(lambda array: array[:, movable])
-    found = interior_point(factor, part, state.beta[problem, movable], gram.backend, limits)
+    found = interior_point(factor, part, state.beta[problem, movable], backend, limits)
     if found is None:
-        return Outcome.NEVER, None
-    beta = np.zeros(gram.n_variables)
-    beta[movable] = found
-    return Outcome.TAKEN, beta
+        return Outcome.NEVER
+    state.beta[problem], state.worst_gap[problem] = 0, np.inf
+    state.beta[problem, movable] = found
+    return Outcome.TAKEN
