@@ -8,9 +8,6 @@ from svm_xp.backends import HostArray
 from svm_xp.solver.duals import Duals, Solution
 from svm_xp.solver.optimality import is_free
 
-# With this many free variables for each one at its far bound, the kernel can fit the latter too.
-FREE_PER_BOUNDED = 1.5
-
 
 class Start(NamedTuple):
     """A guess at the optimum. It need not be feasible."""
@@ -29,7 +26,7 @@ def carry_over(solution: Solution, solved: Duals, duals: Duals) -> Start:
     beta = solution.beta
     free = is_free(beta, solved.lower, solved.upper)
     bounded = (beta != 0) & ~free
-    follows = free.sum(axis=1, keepdims=True) < FREE_PER_BOUNDED * bounded.sum(axis=1, keepdims=True)
+    follows = free.sum(axis=1, keepdims=True) < bounded.sum(axis=1, keepdims=True)
     slack = np.abs(solution.gradient + (duals.linear - solved.linear) - solution.levels)
     slack[duals.lower == duals.upper] = np.inf
     return Start(np.where(bounded & follows, duals.lower + duals.upper, beta), slack if follows.any() else None)

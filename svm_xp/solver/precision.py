@@ -37,7 +37,7 @@ def goal(state: State, gram: Gram) -> HostArray:
 class Verifier:
     def __init__(self, state: State, gram: Gram) -> None:
         self.state, self.gram = state, gram
-        self.safety, self.confirmed = SAFETY, False
+        self.safety, self.confirmed, self.calibrated = SAFETY, False, False
 
     def verify(self, problems: HostArray, *, recompute: bool) -> None:
         """Settle `state.gap` and `state.worst_gap`."""
@@ -63,7 +63,7 @@ class Verifier:
             suspects = wide & self._could_violate(ends, midpoints(slopes), bars)
             if not suspects.any():
                 break
-            self._recompute(problems, suspects, floor)
+            self._recompute(problems, suspects if self.calibrated else _thinned(suspects), floor)
         state.error[problems] = bars / SAFETY + floor
         bars += floor
         widened = [end + bars for end in ends]
@@ -113,5 +113,14 @@ class Verifier:
             return float(np.max(errors / drift, where=drift > 0, initial=0))
 
         worst = max(gram.backend.map(recompute_layout, np.unique(state.layouts[problems[involved]]).tolist()))
-        least = SAFETY / 8 if np.count_nonzero(chosen) >= ENOUGH_TO_TRUST else self.safety
-        self.safety = max(SAFETY * worst, least)
+        enough = np.count_nonzero(chosen) >= ENOUGH_TO_TRUST
+        self.safety = max(SAFETY * worst, SAFETY / 8 if enough else self.safety)
+        self.calibrated |= enough
+
+
+def _thinned(suspects: HostArray) -> HostArray:
+    """Just enough of them to calibrate the bars, which may then clear the rest."""
+    positions = np.flatnonzero(suspects.any(axis=0))
+    kept = np.zeros(suspects.shape[1], bool)
+    kept[positions[:: max(1, len(positions) // ENOUGH_TO_TRUST)]] = True
+    return suspects & kept
