@@ -36,7 +36,9 @@ def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> A
 
     threads_each = -(-backend.n_threads // count) if height * width * kernel.entry_nanoseconds > 5e5 else 1
     side = min(height // math.isqrt(2 * threads_each) + 1, math.isqrt(backend.tile_entries))  # Of a mirrored tile.
-    if kernel.stacked_width and per_block <= backend.tile_entries and threads_each == 1:
+    # Threads queue for the GIL after every call, so a block of cheap entries is cut only if it is far too large.
+    uncut = backend.tile_entries * (1 if kernel.entry_nanoseconds > MIRROR_NANOSECONDS else 2)
+    if kernel.stacked_width and per_block <= uncut and threads_each == 1:
         backend.map(fill_stack, spans(count, backend.tile_entries // 2 // per_block))
     elif right is left and kernel.entry_nanoseconds > MIRROR_NANOSECONDS and side < height:
         bands = spans(height, side)
