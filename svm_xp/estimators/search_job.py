@@ -93,9 +93,10 @@ class Job:
 
     @cached_property
     def _places(self) -> list[dict[str, int]]:
-        """The path for one gamma. C is walked upwards, and epsilon downwards: a step only adds to a solution."""
+        """The path for one gamma. C is walked upwards, and epsilon to and fro, so that every step is short."""
         order = {name: np.argsort(values).tolist() for name, values in self.axes.items() if name != "gamma"}
-        return sorted(ParameterGrid(order), key=lambda place: -self.axes.get("epsilon", [0])[place.get("epsilon", 0)])
+        runs = [list(ParameterGrid(order | {"C": [C]})) for C in order["C"]]
+        return [place for number, run in enumerate(runs) for place in (run if number % 2 else run[::-1])]
 
     def _batches(self, template: Any, data: Data, part: Part) -> Iterator[FoldBatch]:
         """Folds share kernel values, unless each has a gamma of its own from "scale"."""
