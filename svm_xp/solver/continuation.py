@@ -8,6 +8,9 @@ from svm_xp.backends import HostArray
 from svm_xp.solver.duals import Duals, Solution
 from svm_xp.solver.optimality import is_free
 
+# Variables follow their bounds if they look set to go this share of the way. The estimate runs low.
+FOLLOW_FROM_SHARE = 0.25
+
 
 class Start(NamedTuple):
     """A guess at the optimum. It need not be feasible."""
@@ -19,14 +22,17 @@ class Start(NamedTuple):
 def carry_over(solution: Solution, solved: Duals, duals: Duals) -> Start:
     """For `duals` on the same variables as those `solved`, each with one sum.
 
-    A variable at its far bound is an error of the model. Where errors are common, it most likely remains
-    one, so it follows the bound. That makes the function wild, and violators then say little about who
-    should move: the variables that were near the margin do.
+    A variable at its far bound is an error of the model. Under a narrow kernel a little more weight mends it,
+    so it stays where it is. Under a wide one it remains an error, so it follows its bound. That makes the
+    function wild, and violators then say less about who should move than the old distances from the margin do.
     """
-    beta = solution.beta
-    free = is_free(beta, solved.lower, solved.upper)
-    bounded = (beta != 0) & ~free
-    follows = free.sum(axis=1, keepdims=True) < bounded.sum(axis=1, keepdims=True)
+    beta, far_bound = solution.beta, duals.lower + duals.upper
+    bounded = (beta != 0) & ~is_free(beta, solved.lower, solved.upper)
     slack = np.abs(solution.gradient + (duals.linear - solved.linear) - solution.levels)
-    slack[duals.lower == duals.upper] = np.inf
-    return Start(np.where(bounded & follows, duals.lower + duals.upper, beta), slack if follows.any() else None)
+    # They would move by about their slack over the curvature, for which that along `beta` stands in.
+    curvature = np.vecdot(beta, solved.linear - solution.gradient) / np.vecdot(beta, beta)
+    room = np.vecdot(np.abs(far_bound) - np.abs(beta), bounded)
+    follows = np.vecdot(slack, bounded) > FOLLOW_FROM_SHARE * room * curvature
+    if not follows.any():
+        return Start(beta)
+    return Start(np.where(bounded & follows[:, None], far_bound, beta), np.where(far_bound != 0, slack, np.inf))

@@ -113,7 +113,7 @@ class Verifier:
             return float(np.max(errors / drift, where=drift > 0, initial=0))
 
         worst = max(gram.backend.map(recompute_layout, np.unique(state.layouts[problems[involved]]).tolist()))
-        enough = np.count_nonzero(chosen) >= ENOUGH_TO_TRUST
+        enough = bool(np.count_nonzero(chosen) >= ENOUGH_TO_TRUST)
         self.safety = max(SAFETY * worst, SAFETY / 8 if enough else self.safety)
         self.calibrated |= enough
 

@@ -89,11 +89,12 @@ def test_sparse_product(library, dtype, rng, height, width):
     assert_close(out, dense[left] @ dense[right].T + offsets[left, None] + offsets[right], dtype)
 
 
-@given(rngs, st.integers(1, 9))
-def test_top_k_and_put(library, dtype, rng, k):
+@given(rngs, st.integers(1, 9), st.booleans())
+def test_top_k_pick_and_put(library, dtype, rng, k, by_columns):
     backend, scores = library.backend, rng.permutation(36).reshape(4, 9)
-    matrix = upload(backend, scores, dtype)
+    matrix = upload(backend, scores.T.copy(), dtype).T if by_columns else upload(backend, scores, dtype)
     best = backend.top_k(matrix, k)
+    assert_array_equal(np.sort(to_host(backend.pick(matrix, backend.each_row(matrix), best))), np.sort(scores)[:, -k:])
     matrix = backend.put(matrix, backend.each_row(matrix), best, upload(backend, -np.ones((4, k)), dtype))
     assert_array_equal(to_host(matrix), np.where(scores >= np.sort(scores)[:, [-k]], -1, scores))
 

@@ -11,11 +11,15 @@ import scipy.sparse as sp
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import svm
+from sklearn.datasets import load_breast_cancer
+from sklearn.metrics import make_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 
 import svm_xp
 from svm_xp.backends.cpu import CompiledCpuBackend
+from svm_xp.problems.held_out import HeldOutSums
+from svm_xp.solver import shortcut
 from tests.data import blobs
 
 X, y = blobs(240, 3)
@@ -43,8 +47,10 @@ def test_classification_matches_scikit_learn(cv, scoring):
     assert ours.score(X, y % 2) == pytest.approx(theirs.score(X, y % 2), abs=1e-3)
 
 
-@pytest.mark.parametrize("n_jobs", [None, 3])
-def test_regression_matches_scikit_learn(n_jobs):
+@pytest.mark.parametrize("n_jobs, large", [(None, False), (None, True), (3, False)])
+def test_regression_matches_scikit_learn(request, n_jobs, large):
+    if large:
+        request.getfixturevalue("as_if_large")
     ours = svm_xp.SVRCV(Cs=CS, gammas=GAMMAS, epsilons=[0.1, 0.4], tol=1e-7, n_jobs=n_jobs).fit(X, y)
     grid = {"C": CS, "gamma": GAMMAS, "epsilon": [0.1, 0.4]}
     assert_same_search(ours, GridSearchCV(svm.SVR(tol=1e-7), grid).fit(X, y))
@@ -81,6 +87,25 @@ def test_a_scorer_is_called_by_one_thread_at_a_time_with_the_callers_settings():
         search = svm_xp.SVCCV(Cs=CS, gammas=4, scoring=scorer, n_threads=3, tol=1e-7).fit(X, y % 2)
     assert seen == [77] * 60
     assert_same_search(search, svm_xp.SVCCV(Cs=CS, gammas=4, n_threads=1, tol=1e-7).fit(X, y % 2), atol=1e-12)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize(
+    "params, least_computed, most_computed",
+    [({"Cs": [0.1, 1]}, 0, 0), ({"Cs": [0.1, 1], "tol": 1e-9}, 10, 240), ({"Cs": [1], "max_iter": 20}, 240, 240)],
+    ids=["exact gradients", "rounded gradients", "unverified gradients"],
+)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_held_out_values_are_those_of_the_models(monkeypatch, params, least_computed, most_computed):
+    """They are read from the solver's gradients, but only where those are right to twice `tol`."""
+    compute, computed, values = HeldOutSums._compute, [], []
+    monkeypatch.setattr(HeldOutSums, "_compute", lambda *a: computed.extend(a[1]) or compute(*a))
+    scorer = make_scorer(lambda _, predicted: values.append(predicted) or 0.0)
+    for scoring in scorer, lambda model, X, y: scorer(model, X, y):  # The second makes each model predict.
+        search = svm_xp.SVRCV(gammas=[0.5], cv=3, scoring=scoring, **params).fit(X, y)
+    read, predicted = np.split(np.array(values), 2)
+    assert_allclose(read, predicted, rtol=0, atol=2 * search.tol)
+    assert least_computed <= len(computed) <= most_computed
 
 
 def test_a_scorer_may_change_the_rows_that_it_asks_about():
@@ -127,6 +152,16 @@ def test_probabilities_can_be_scored():
     theirs = GridSearchCV(svm_xp.SVC(probability=True), {"C": CS, "gamma": GAMMAS}, scoring="neg_log_loss").fit(X, y)
     assert search.best_score_ == pytest.approx(theirs.best_score_, abs=0.03)
     assert_array_equal(search.predict_proba(X).argmax(axis=1), search.predict(X))
+
+
+def test_folds_share_the_factor_of_a_hard_problem(monkeypatch):
+    factor, factored = shortcut.low_rank_factor, []
+    monkeypatch.setattr(shortcut, "low_rank_factor", lambda *a: factored.append(len(a[1])) or factor(*a))
+    data, labels = load_breast_cancer(return_X_y=True)  # Unscaled, so pair steps crawl.
+    params = {"kernel": "linear", "tol": 1e-5}
+    ours = svm_xp.SVCCV(Cs=[1], scoring="roc_auc", **params).fit(data, labels)
+    assert factored == [len(data)] * 2  # For the five folds, and for the refit.
+    assert_same_search(ours, GridSearchCV(svm_xp.SVC(**params), {"C": [1]}, scoring="roc_auc").fit(data, labels))
 
 
 def test_a_precomputed_kernel():

@@ -1,0 +1,36 @@
+"""The start that one value of C hands to the next."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import svm_xp
+from svm_xp.problems import trainer
+from svm_xp.solver import carry_over
+from tests.data import blobs
+
+
+def hand_over(monkeypatch, gamma, Cs):
+    """The solution at the first C, the start made of it, and the solution at the second, in three folds."""
+    calls = []
+    monkeypatch.setattr(trainer, "carry_over", lambda *a: calls.append((a[0].beta, carry_over(*a))) or calls[-1][1])
+    X, y = blobs(150, 2)
+    noisy = y ^ (np.arange(150) % 5 == 0)
+    svm_xp.SVCCV(Cs=[*Cs, Cs[-1]], gammas=[gamma], cv=3).fit(X, noisy)
+    (first, start), (second, _) = calls
+    return first, start, second
+
+
+def test_errors_follow_their_bounds_under_a_wide_kernel(monkeypatch):
+    first, start, second = hand_over(monkeypatch, 0.02, [1, 4])
+    assert_array_equal(start.beta, np.where(abs(first) == 1, 4 * first, first))
+    assert np.linalg.norm(start.beta - second) < np.linalg.norm(first - second) / 2
+    assert_allclose(start.slack[(first != 0) & (abs(first) < 1)], 0, atol=1e-3)
+    assert np.isinf(start.slack).sum() == 150  # Each row is held out once.
+
+
+@pytest.mark.parametrize("gamma, Cs", [(100, [0.9, 4]), (0.5, [1, 1e6])], ids=["narrow kernel", "distant bound"])
+def test_errors_stay_where_a_little_more_weight_mends_them(monkeypatch, gamma, Cs):
+    first, start, second = hand_over(monkeypatch, gamma, Cs)
+    assert (abs(first) == Cs[0]).any() and not (abs(second) == Cs[1]).any()
+    assert_array_equal(start.beta, first)
