@@ -11,13 +11,11 @@ from svm_xp.problems.trainer import Trainer
 from svm_xp.problems.training import Fit
 from svm_xp.solver import Status
 
-# In units of tol. The optimum's own values are known no better: see `Judge.meets`.
-ACCEPTED_ERROR = 2.0
-
 
 class HeldOutSums:
-    """`K[rows] @ beta`, from the solver's gradients where those are exact enough, and else from the kernel.
+    """`K[rows] @ beta`, from the solver's gradients where those are right to about `tol`, else from the kernel.
 
+    A model's decision values are only about that close to the optimum's.
     It knows nothing where a model's own prediction is quicker: with weight vectors, or packed class pairs.
     """
 
@@ -35,7 +33,7 @@ class HeldOutSums:
         for problem in np.flatnonzero(solution.status == Status.CONVERGED.value):
             weighting = solved.weightings[problem]
             places = self.trainer.set.merged_into[self.rows[weighting]]  # Without pairs, these are variables too.
-            known = (places >= 0) & (solution.error[problem, places] <= ACCEPTED_ERROR * self.tol)
+            known = (places >= 0) & (solution.error[problem, places] <= self.tol)
             self._sums[weighting][solved.step, solved.slots[problem, 0], known] = sums[problem, places[known]]
 
     def complete(self, weighting: int, fits: Sequence[Fit]) -> Sequence[HostArray | None]:

@@ -68,7 +68,7 @@ class Status(IntEnum):
 class Solution(NamedTuple):
     beta: HostArray
     gradient: HostArray
-    error: HostArray  # The most by which rounding is likely to have moved each entry of the gradient.
+    error: HostArray  # About the most by which rounding has moved each entry of the gradient.
     levels: HostArray  # (problems, groups): the gradient that the free variables share.
     gap: HostArray
     worst_gap: HostArray  # The most that the gap can be, rounding included.

@@ -97,7 +97,7 @@ def test_a_scorer_is_called_by_one_thread_at_a_time_with_the_callers_settings():
 )
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_held_out_values_are_those_of_the_models(monkeypatch, params, least_computed, most_computed):
-    """They are read from the solver's gradients, but only where those are right to twice `tol`."""
+    """They are read from the solver's gradients, but only where those are right to about `tol`."""
     compute, computed, values = HeldOutSums._compute, [], []
     monkeypatch.setattr(HeldOutSums, "_compute", lambda *a: computed.extend(a[1]) or compute(*a))
     scorer = make_scorer(lambda _, predicted: values.append(predicted) or 0.0)
