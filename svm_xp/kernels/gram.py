@@ -12,6 +12,8 @@ from svm_xp.kernels.budget import Budget
 from svm_xp.kernels.formulas import Embedding, Kernel
 from svm_xp.kernels.points import Points
 
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 def overflow_error() -> ValueError:
     return ValueError(
@@ -142,8 +144,10 @@ class Gram(ABC):
         sources, weights = sum_by_row(np.broadcast_to(rows, beta.shape), beta)
         if not sources.size:
             return np.zeros((len(beta), len(positions)))
-        points = self.precise_points(targets), self.precise_points(sources)
-        return to_host(self.kernel.product(*points, self.backend.array(weights.T))).T[:, target_of]
+        # Summed class by class, weights of one sign would pile up and round away digits. This order mixes evenly.
+        mixed = np.argsort(np.arange(len(sources)) * GOLDEN_RATIO % 1)
+        points = self.precise_points(targets), self.precise_points(sources[mixed])
+        return to_host(self.kernel.product(*points, self.backend.array(weights.T[mixed]))).T[:, target_of]
 
     @cached_property
     def _device_rows(self) -> Array:

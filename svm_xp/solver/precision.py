@@ -75,7 +75,9 @@ class Verifier:
         net = (beta - state.checked_beta[problems]) * noise
         # An entry's error repeats in each small step that adds up to a long move; a sum's does not.
         movement = np.sqrt(np.maximum(np.vecdot(net, net), state.path[problems]))
-        state.drift[problems] += self.gram.eps * movement[:, None] * noise
+        # Sums are in full precision, but go class by class, so the changes of one sign pile up before they cancel.
+        pile = np.abs(net).sum(axis=1)
+        state.drift[problems] += (self.gram.eps * movement + self.gram.backend.eps * pile)[:, None] * noise
         state.checked_beta[problems], state.path[problems] = beta, 0
         weighted = beta * noise
         length = np.sqrt(np.vecdot(weighted, weighted))[:, None]

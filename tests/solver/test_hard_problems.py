@@ -1,5 +1,6 @@
 """Every fit ends: at a true optimum, with a warning, or with a refusal that names the scale."""
 
+import math
 import time
 import warnings
 
@@ -126,6 +127,16 @@ def test_a_gap_that_only_creeps_down_ends_the_fit():
     with pytest.warns(ConvergenceWarning, match="Scale X"):
         model = svm_xp.NuSVC(kernel="poly", degree=9, gamma=100.0, coef0=1, nu=0.01).fit(60 * X, y)
     assert model.n_iter_.max() < 2e7
+
+
+@pytest.mark.parametrize("n_rows, shift, C", [(600, 300, 1), (600, 400, 0.3), (1200, 300, 0.6)])
+def test_the_gap_is_true_where_long_sums_of_one_class_round(n_rows, shift, C):
+    X, y = blobs(n_rows)
+    X, y = X + shift, y ^ (np.arange(n_rows) % 4 == 0)
+    model = fit_noting_warnings(svm_xp.SVC(kernel="poly", degree=2, gamma=0.25, C=C), X, y)
+    [problem] = oracle.binary_problems(model, y)
+    sums = np.array([math.fsum(row) for row in oracle.kernel_matrix(model, X, X, 0.25) * problem.coef])
+    assert oracle.gap_of(model, problem, sums, y, np.ones(n_rows)) <= 2 * max(model.tol, model.kkt_gap_[0])
 
 
 def test_an_unreachable_tol_ends_with_a_good_model():
