@@ -29,6 +29,10 @@ class CpuBackend(AssigningBackend):
     def n_threads(self) -> int:
         return threads.current_team.get().size
 
+    @property
+    def n_own_threads(self) -> int:
+        return -(-self.n_threads // threads.current_team.get().jobs_at_once)
+
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return threads.current_team.get().map(function, items)
 

@@ -58,6 +58,11 @@ class Backend:
     def n_threads(self) -> int:
         return 1
 
+    @property
+    def n_own_threads(self) -> int:
+        """Those of `n_threads` that a job of `map_jobs` can count on while the other jobs run."""
+        return 1
+
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Apply `function` to independent items, at the same time where that helps."""
         return [function(item) for item in items]

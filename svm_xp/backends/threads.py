@@ -24,6 +24,7 @@ class Team:
         self.size, self.name = size, f"svm_xp-{id(self)}-"
         self.failures: list[BaseException] = []  # The first one ends all the team's work.
         self.job_threads: list[None] = []  # An entry for each thread that is taking jobs.
+        self.jobs_at_once = 1
 
     @cached_property
     def helpers(self) -> ThreadPoolExecutor:
@@ -54,8 +55,10 @@ class Team:
             self.job_threads.pop()
 
         self.job_threads += [None] * at_once
+        self.jobs_at_once = at_once
         with self._ending_together():
             wait([self.helpers.submit(copy_context().run, take_jobs) for _ in range(at_once)])
+        self.jobs_at_once = 1
         return results
 
     def _shared_work(

@@ -32,7 +32,7 @@ class StripGram(Gram):
         self.working_set_size = min(affordable, self.n_variables - 1) // 8 * 8
 
         lengths, longest = np.diff(self.layouts.starts).tolist(), backend.tile_entries // TILE_ROWS
-        threads = -(-backend.n_threads // len(lengths))
+        threads = -(-backend.n_own_threads // len(lengths))
         self._strips = [spans(length, longest, min(threads, 1 + length // 512)) for length in lengths]
         self._strip_points = [
             [self.points.span(slice(start + strip.start, start + strip.stop)) for strip in strips]
