@@ -96,7 +96,7 @@ class Trainer:
             last: Solved | None = None
             for step, formulation in enumerate(path):
                 duals = formulation.duals(signs, self.set.targets[rows], own_weights)
-                start = last and carry_over(last.solution, last.duals, duals)
+                start = last and carry_over(last.solution, last.duals, duals, tol)
                 if last is None and starts is not None:
                     coefficients = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)])
                     start = Start(formulation.start_from(coefficients * (own_weights > 0), duals))

@@ -7,9 +7,12 @@ import numpy as np
 from svm_xp.backends import HostArray
 from svm_xp.solver.duals import Duals, Solution
 from svm_xp.solver.optimality import is_free
+from svm_xp.solver.state import Landmark
 
 # Variables follow their bounds if they look set to go this share of the way. The estimate runs low.
 FOLLOW_FROM_SHARE = 0.25
+# A gradient is handed on while its error is under this share of tol. Beyond, checking it costs more than a new one.
+INHERITED_ERROR = 0.25
 
 
 class Start(NamedTuple):
@@ -17,9 +20,10 @@ class Start(NamedTuple):
 
     beta: HostArray
     slack: HostArray | None = None  # Each gradient's expected distance from the level: the least will move.
+    landmark: Landmark | None = None  # It differs from `beta` in few variables.
 
 
-def carry_over(solution: Solution, solved: Duals, duals: Duals) -> Start:
+def carry_over(solution: Solution, solved: Duals, duals: Duals, tol: float) -> Start:
     """For `duals` on the same variables as those `solved`, each with one sum.
 
     A variable at its far bound is an error of the model. Under a narrow kernel a little more weight mends it,
@@ -33,6 +37,14 @@ def carry_over(solution: Solution, solved: Duals, duals: Duals) -> Start:
     curvature = np.vecdot(beta, solved.linear - solution.gradient) / np.vecdot(beta, beta)
     room = np.vecdot(np.abs(far_bound) - np.abs(beta), bounded)
     follows = np.vecdot(slack, bounded) > FOLLOW_FROM_SHARE * room * curvature
-    if not follows.any():
-        return Start(beta)
-    return Start(np.where(bounded & follows[:, None], far_bound, beta), np.where(far_bound != 0, slack, np.inf))
+    moved = bounded & follows[:, None]
+    start = Start(np.where(moved, far_bound, beta), np.where(far_bound != 0, slack, np.inf) if moved.any() else None)
+
+    # The gradient is linear in beta. Scaled with the bounds, the old one leaves only the free variables to correct.
+    ratio = np.abs(far_bound).max() / np.abs(solved.lower + solved.upper).max()
+    scale = np.where(follows, ratio, 1.0)[:, None]
+    error = scale * solution.error
+    if not error.max() < INHERITED_ERROR * tol:
+        return start
+    gradient = duals.linear - scale * (solved.linear - solution.gradient)
+    return start._replace(landmark=Landmark(np.where(moved, far_bound, scale * beta), gradient, error))

@@ -62,7 +62,7 @@ def _initial_state(
     state = State(duals, layouts, beta, np.full(len(beta), tol))
     state.allowance[:] = shortcut.break_even_effort(gram)
     if beta.any():
-        state.restart_gradient(np.arange(len(beta)), gram, limits)
+        state.restart_gradient(np.arange(len(beta)), gram, limits, start and start.landmark)
     return state
 
 

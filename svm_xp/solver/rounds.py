@@ -17,7 +17,7 @@ from svm_xp.solver.state import State
 NEAR_GOAL = 5
 ROUND_SECONDS = 3e-4  # The modelled cost of a round's array calls, charged as effort.
 # A smaller working set would call for too many rounds, the more so where free variables outnumber it.
-MIN_SHARED_SIZE, CROWDED_SHARED_SIZE = 896, 1200
+MIN_SHARED_SIZE, CROWDED_SHARED_SIZE = 896, 1400
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the ends.
 
 

@@ -1,5 +1,7 @@
 """The record of a batch while it is being solved. It is on the host; rounds work on a copy."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from svm_xp.backends import HostArray, to_host
@@ -10,6 +12,14 @@ from svm_xp.solver.optimality import Iterate
 
 # The entries of a product between two looks at the clock.
 ENTRIES_BETWEEN_CHECKS = 4e8
+
+
+class Landmark(NamedTuple):
+    """A point whose gradient is known, to about `error`. It need not be feasible."""
+
+    beta: HostArray
+    gradient: HostArray
+    error: HostArray
 
 
 class State:
@@ -42,18 +52,19 @@ class State:
     def steps_left(self, limits: Limits) -> HostArray:
         return np.minimum(limits.max_steps - self.steps, self.allowance - self.effort)
 
-    def restart_gradient(self, problems: HostArray, gram: Gram, limits: Limits) -> None:
-        """Compute the gradient afresh. If time runs out, scale up the sample of rows done by then."""
-        beta, layouts = self.beta[problems], self.layouts[problems]
-        self.gradient[problems] = self.duals.linear[problems]
-        self.path[problems] = self.checked_beta[problems] = self.drift[problems] = 0
-        n_samples = int(np.ceil(np.count_nonzero(beta) * gram.n_variables / ENTRIES_BETWEEN_CHECKS))
-        positions = np.broadcast_to(np.arange(gram.n_variables), beta.shape)
+    def restart_gradient(self, problems: HostArray, gram: Gram, limits: Limits, origin: Landmark | None = None) -> None:
+        """Compute the gradient from zero or an `origin`. If time runs out, scale up the sample of rows done by then."""
+        origin = origin or Landmark(np.zeros(1), self.duals.linear[problems], np.zeros(1))
+        self.checked_beta[problems], self.gradient[problems], self.drift[problems] = origin
+        self.path[problems] = 0
+        move, layouts = self.beta[problems] - self.checked_beta[problems], self.layouts[problems]
+        n_samples = int(np.ceil(np.count_nonzero(move) * gram.n_variables / ENTRIES_BETWEEN_CHECKS))
+        positions = np.broadcast_to(np.arange(gram.n_variables), move.shape)
         total = np.zeros(())
         for done in range(1, n_samples + 1):
-            sample = beta if n_samples == 1 else beta * (gram.layouts.rows[layouts] % n_samples == done - 1)
+            sample = move if n_samples == 1 else move * (gram.layouts.rows[layouts] % n_samples == done - 1)
             total = total + to_host(gram.product(layouts, positions, sample))
             if done == n_samples or limits.expired():
                 self.gradient[problems] -= total * (n_samples / done)
-                self.drift[problems] = 0 if done == n_samples else np.inf
+                self.drift[problems] += 0 if done == n_samples else np.inf
                 return

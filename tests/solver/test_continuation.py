@@ -29,6 +29,25 @@ def test_errors_follow_their_bounds_under_a_wide_kernel(monkeypatch):
     assert np.isinf(start.slack).sum() == 150  # Each row is held out once.
 
 
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("search", [svm_xp.SVCCV(gammas=[0.02, 30]), svm_xp.SVRCV(gammas=[0.02, 30], epsilons=2)])
+def test_an_inherited_gradient_stays_true_along_a_path(monkeypatch, search):
+    solve, inherited = trainer.solve, []
+
+    def checked_solve(duals, layouts, start, tol, gram, limits):
+        solution = solve(duals, layouts, start, tol, gram, limits)
+        if start is not None:
+            inherited.append(start.landmark is not None)
+        exact = duals.linear - gram.exact_product(0, solution.beta, np.arange(gram.n_variables))
+        assert (abs(solution.gradient - exact) <= 4 * solution.error + 1e-9).all()
+        return solution
+
+    monkeypatch.setattr(trainer, "solve", checked_solve)
+    X, y = blobs(120, 2)
+    search.set_params(Cs=[0.01, 0.1, 0.3, 1, 3, 1000], cv=3).fit(X, y ^ (np.arange(120) % 5 == 0))
+    assert 0.5 < np.mean(inherited) < 1  # Not to the last C, which would magnify its error too much.
+
+
 @pytest.mark.parametrize("gamma, Cs", [(100, [0.9, 4]), (0.5, [1, 1e6])], ids=["narrow kernel", "distant bound"])
 def test_errors_stay_where_a_little_more_weight_mends_them(monkeypatch, gamma, Cs):
     first, start, second = hand_over(monkeypatch, gamma, Cs)
