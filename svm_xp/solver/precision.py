@@ -37,7 +37,12 @@ def goal(state: State, gram: Gram) -> HostArray:
 class Verifier:
     def __init__(self, state: State, gram: Gram) -> None:
         self.state, self.gram = state, gram
-        self.safety, self.confirmed, self.calibrated = SAFETY, False, False
+        self.confirmed = self.calibrated = False
+        self.worst_error = 0.0  # Ever found, as a multiple of its model: old drift may be as bad, whatever comes later.
+
+    @property
+    def safety(self) -> float:
+        return SAFETY * max(self.worst_error, 1 / 8 if self.calibrated else 1)
 
     def verify(self, problems: HostArray, *, recompute: bool) -> None:
         """Settle `state.gap` and `state.worst_gap`."""
@@ -114,10 +119,9 @@ class Verifier:
             state.gradient[places], state.drift[places] = exact, 0
             return float(np.max(errors / drift, where=drift > 0, initial=0))
 
-        worst = max(gram.backend.map(recompute_layout, np.unique(state.layouts[problems[involved]]).tolist()))
-        enough = bool(np.count_nonzero(chosen) >= ENOUGH_TO_TRUST)
-        self.safety = max(SAFETY * worst, SAFETY / 8 if enough else self.safety)
-        self.calibrated |= enough
+        found = gram.backend.map(recompute_layout, np.unique(state.layouts[problems[involved]]).tolist())
+        self.worst_error = max(self.worst_error, *found)
+        self.calibrated |= bool(np.count_nonzero(chosen) >= ENOUGH_TO_TRUST)
 
 
 def _thinned(suspects: HostArray) -> HostArray:

@@ -14,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import svm_xp
 from svm_xp.backends.cpu import CompiledCpuBackend
+from svm_xp.solver import precision
 from tests import oracle
 from tests.data import ESTIMATORS, blobs, outputs
 
@@ -137,6 +138,23 @@ def test_the_gap_is_true_where_long_sums_of_one_class_round(n_rows, shift, C):
     [problem] = oracle.binary_problems(model, y)
     sums = np.array([math.fsum(row) for row in oracle.kernel_matrix(model, X, X, 0.25) * problem.coef])
     assert oracle.gap_of(model, problem, sums, y, np.ones(n_rows)) <= 2 * max(model.tol, model.kkt_gap_[0])
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_small_errors_do_not_narrow_the_bars_that_large_ones_have_widened(monkeypatch):
+    recompute, seen = precision.Verifier._recompute, []
+
+    def noting_safety(verifier, *arguments):
+        if not seen:  # As if this hardware had rounded badly so far.
+            verifier.state.gradient += 1000 * verifier.state.drift * np.cos(np.arange(300))
+        recompute(verifier, *arguments)
+        seen.append(verifier.safety)
+
+    monkeypatch.setattr(precision, "ENOUGH_TO_TRUST", 8)
+    monkeypatch.setattr(precision.Verifier, "_recompute", noting_safety)
+    X, y = blobs(300)
+    oracle.assert_optimal(svm_xp.SVC(C=10, tol=1e-6).fit(X, y), X, y)
+    assert len(seen) > 1 and min(seen) > 1000
 
 
 def test_an_unreachable_tol_ends_with_a_good_model():
