@@ -15,8 +15,8 @@ from svm_xp.solver import Status
 class HeldOutSums:
     """`K[rows] @ beta`, from the solver's gradients where those are right to about `tol`, else from the kernel.
 
-    A model's decision values are only about that close to the optimum's.
-    It knows nothing where a model's own prediction is quicker: with weight vectors, or packed class pairs.
+    A model's own decision values are no closer than that to the optimum's. The sums are None where its
+    prediction is quicker: with weight vectors, or packed class pairs.
     """
 
     def __init__(self, trainer: Trainer, rows: Sequence[HostArray], n_steps: int, tol: float) -> None:

@@ -46,5 +46,6 @@ def carry_over(solution: Solution, solved: Duals, duals: Duals, tol: float) -> S
     error = scale * solution.error
     if not error.max() < INHERITED_ERROR * tol:
         return start
-    gradient = duals.linear - scale * (solved.linear - solution.gradient)
-    return start._replace(landmark=Landmark(np.where(moved, far_bound, scale * beta), gradient, error))
+    scaled, gradient = scale * beta, duals.linear - scale * (solved.linear - solution.gradient)
+    arrived = np.abs(scaled - far_bound) <= 1e-15 * np.abs(far_bound)  # But for rounding.
+    return start._replace(landmark=Landmark(np.where(arrived, far_bound, scaled), gradient, error))

@@ -30,8 +30,11 @@ def test_errors_follow_their_bounds_under_a_wide_kernel(monkeypatch):
 
 
 @pytest.mark.usefixtures("as_if_large")
-@pytest.mark.parametrize("search", [svm_xp.SVCCV(gammas=[0.02, 30]), svm_xp.SVRCV(gammas=[0.02, 30], epsilons=2)])
-def test_an_inherited_gradient_stays_true_along_a_path(monkeypatch, search):
+@pytest.mark.parametrize(
+    "search", [svm_xp.SVCCV(gammas=[0.02, 30]), svm_xp.SVRCV(gammas=[0.02, 30], epsilons=[0.05, 0.2])]
+)
+@pytest.mark.parametrize("first_weight", [1, 1e200], ids=["equal weights", "a bound that cannot grow"])
+def test_an_inherited_gradient_stays_true_along_a_path(monkeypatch, search, first_weight):
     solve, inherited = trainer.solve, []
 
     def checked_solve(duals, layouts, start, tol, gram, limits):
@@ -44,8 +47,10 @@ def test_an_inherited_gradient_stays_true_along_a_path(monkeypatch, search):
 
     monkeypatch.setattr(trainer, "solve", checked_solve)
     X, y = blobs(120, 2)
-    search.set_params(Cs=[0.01, 0.1, 0.3, 1, 3, 1000], cv=3).fit(X, y ^ (np.arange(120) % 5 == 0))
-    assert 0.5 < np.mean(inherited) < 1  # Not to the last C, which would magnify its error too much.
+    labels, weights = y ^ (np.arange(120) % 5 == 0), np.r_[first_weight, np.ones(119)]
+    search.set_params(Cs=[0.01, 0.1, 0.3, 1, 3, 1000], cv=3, scoring=lambda *_: 0.0).fit(X, labels, weights)
+    assert np.mean(inherited) > 0.5
+    assert first_weight > 1 or not all(inherited)  # The last C would magnify float32's errors too much.
 
 
 @pytest.mark.parametrize("gamma, Cs", [(100, [0.9, 4]), (0.5, [1, 1e6])], ids=["narrow kernel", "distant bound"])
