@@ -1,0 +1,33 @@
+"""Fixtures for tests of CuPy itself, on a GPU or on the simulated device."""
+
+import gc
+import sys
+
+import pytest
+
+from tests.conftest import require_gpu
+
+
+@pytest.fixture
+def cupy():
+    return require_gpu()
+
+
+@pytest.fixture
+def simulator(cupy):
+    return sys.modules.get("cupy_sim") or pytest.skip("needs the simulated device")
+
+
+@pytest.fixture
+def leave_free(cupy):
+    """A function that takes all but some megabytes of the device's memory, as another program would."""
+    taken, pool = [], cupy.get_default_memory_pool()
+
+    def take_the_rest(megabytes):
+        gc.collect()
+        pool.free_all_blocks()
+        taken.append(cupy.cuda.runtime.malloc(cupy.cuda.Device().mem_info[0] - megabytes * 2**20))
+
+    yield take_the_rest
+    for pointer in taken:
+        cupy.cuda.runtime.free(pointer)
