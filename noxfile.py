@@ -1,6 +1,7 @@
 """`nox` runs lint, types and the tests on each array library. `nox --list` shows the rest."""
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import nox
 
 nox.options.sessions = ["lint", "types", "tests", "cupy"]
 ROOT = Path(__file__).parent
+SIMULATOR = ROOT / "tests" / "cupy_sim"
 TORCH = "torch==2.13.0"
 ONNX = "skl2onnx", "onnxruntime"
 ON_NUMPY = "pytest", "-q", "--libraries=numpy"
@@ -39,18 +41,31 @@ def tests(session, library):
 
 @nox.session
 def cupy(session):
-    """The tests on a real GPU."""
-    if not shutil.which("nvidia-smi"):
-        session.skip("there is no NVIDIA GPU here")
-    session.install(".[test,cuda13]")
-    session.run("pytest", "-q", "--libraries=cupy,cupy-portable")
+    """The tests on CuPy: on a GPU if there is one, and else on the simulated device, which needs g++."""
+    if has_gpu():
+        place, options = "a GPU", []  # One at a time: some tests take all its memory.
+        session.install(".[test,cuda13]", "torch")
+    else:
+        place, options = "the simulated device, not a GPU", ["-n", "auto", "--timeout=1200"]
+        session.install(".[test]", "pytest-xdist", TORCH, "-r", SIMULATOR / "requirements.txt")
+        session.run("python", SIMULATOR / "install.py")
+    session.log(f"CuPy runs on {place}.")
+    session.run("pytest", "-q", "--libraries=cupy,cupy-portable", *options, *session.posargs)
+    session.log(f"CuPy ran on {place}.")
+
+
+def has_gpu():
+    return shutil.which("nvidia-smi") and b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
 
 
 @nox.session
-def gpu_emulation(session):
-    """Compile the GPU kernel and run it on the host. It needs g++, and no GPU."""
-    session.install(".[test]", "cupy-cuda13x", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime")
-    session.run("pytest", "-q", "tests/gpu_emulation")
+@nox.parametrize("cuda", [nox.param(version, id=version) for version in ("12.4", "12.9", "13.5")])
+def registers(session, cuda):
+    """The pair-step kernel fits every card under one version of CUDA. The `cupy` session covers 13.0."""
+    suffix = "-cu12" * cuda.startswith("12")
+    toolkit = [f"nvidia-cuda-{part}{suffix}=={cuda}.*" for part in ("nvrtc", "runtime")]
+    session.install(".[test]", f"cupy-cuda{cuda[:2]}x", *toolkit)
+    session.run("pytest", "-q", "tests/gpu/test_registers.py")
 
 
 @nox.session
@@ -63,8 +78,8 @@ def cluster(session):
 @nox.session
 def docs(session):
     """The code in the docs and examples, and the tests that need their extra packages."""
-    session.install(".[test]", "distributed", "matplotlib", *ONNX)
-    session.run(*ON_NUMPY, "-k", "test_docs or onnx or display")
+    session.install(".[test]", "distributed", "jax", "matplotlib", *ONNX)
+    session.run(*ON_NUMPY, "-k", "test_docs or onnx or display or cannot_be_written")
 
 
 @nox.session(python="3.13")

@@ -92,14 +92,7 @@ def main():
     if not options.rehearse:
         wait = xp.cuda.runtime.deviceSynchronize
         print(xp.cuda.runtime.getDeviceProperties(xp.cuda.runtime.getDevice())["name"].decode())
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--libraries=cupy,cupy-portable",
-        "--ignore=tests/gpu_emulation",
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "--libraries=cupy,cupy-portable"]
     failed = not options.no_tests and subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
     for name in options.names:
         benchmark(name, xp, wait)

@@ -8,7 +8,7 @@ from svm_xp.estimators.regressors import SVR, NuSVR
 from svm_xp.estimators.search_estimators import SVCCV, SVRCV
 
 __all__ = ["SVC", "SVCCV", "SVR", "SVRCV", "NuSVC", "NuSVR", "OneClassSVM", "load"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Pickles then name the public path, and survive any move of the private modules.
 for _estimator in _ESTIMATORS.values():

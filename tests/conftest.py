@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from svm_xp.backends import backend_of, select_backend
 from svm_xp.estimators import search_job
+from svm_xp.estimators.base import BaseSVM
 from svm_xp.kernels import operators, strips, whole
 from svm_xp.problems import predictor, training_set
 from svm_xp.solver import first_guess, shrinking
@@ -20,13 +22,30 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 LIBRARIES = ["numpy", "numpy-portable", "strict", "torch", "torch-portable", "cupy", "cupy-portable"]
 
 
+ESTIMATOR_TESTS = "tests.estimators.", "tests.solver.", "tests.kernels."
+
+
 def pytest_addoption(parser):
-    parser.addoption("--libraries", default=",".join(LIBRARIES), help="the array libraries to test on")
+    default = [name for name in LIBRARIES if "cupy" not in name or importlib.util.find_spec("cupy")]
+    parser.addoption("--libraries", default=",".join(default), help="the array libraries to test on")
 
 
 def pytest_generate_tests(metafunc):
+    """A test that takes no `library` hands NumPy arrays to estimators, which compute on each `device`."""
+    libraries = metafunc.config.getoption("libraries").split(",")
     if "library" in metafunc.fixturenames:
-        metafunc.parametrize("library", metafunc.config.getoption("libraries").split(","), indirect=True)
+        metafunc.parametrize("library", libraries, indirect=True)
+    elif "cupy" in libraries and metafunc.module.__name__.startswith(ESTIMATOR_TESTS):
+        devices = ["cpu"] * ("numpy" in libraries) + ["cuda"] * (not metafunc.definition.get_closest_marker("cpu_only"))
+        metafunc.parametrize("device", devices, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """Where an estimator computes if its own `device` is None."""
+    if getattr(request, "param", "cpu") == "cuda":
+        require_gpu()
+        monkeypatch.setattr(BaseSVM, "_backend", lambda self, home: select_backend(home, self.device or "cuda"))
 
 
 class Library(NamedTuple):

@@ -5,7 +5,7 @@ chooses a faster subclass.
 """
 
 from svm_xp.backends.portable import Array, Backend, DType, HostArray, to_host
-from svm_xp.backends.selection import backend_of, is_device_array, select_backend
+from svm_xp.backends.selection import backend_of, holder_of_queries, is_device_array, select_backend
 from svm_xp.backends.sparse_rows import SparseRows
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "HostArray",
     "SparseRows",
     "backend_of",
+    "holder_of_queries",
     "is_device_array",
     "select_backend",
     "to_host",

@@ -1,7 +1,9 @@
 """CuPy on one GPU, with and without the compiled pair-step loop."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -12,6 +14,13 @@ from svm_xp.backends.array_steps import Blocks, curvature_floors
 from svm_xp.backends.portable import Array, AssigningBackend, DType, to_host
 
 WARP = 32
+MAX_BLOCK = 1024  # The most threads in a block. The pair-step kernel has one for each variable.
+# The largest is so large that launching a kernel costs little beside running it.
+MIN_TILE_ENTRIES, MAX_TILE_ENTRIES = 2**17, 2**26
+# A float64 tile takes at most this share of the free memory, since several temporaries of its size go with it.
+TILE_SHARE = 1 / 32
+
+_tile_entries = ContextVar("tile_entries", default=MAX_TILE_ENTRIES)
 
 
 class NoGpuError(RuntimeError):
@@ -38,8 +47,8 @@ def cuda_device(name: str) -> int:
 class CudaBackend(AssigningBackend):
     """All work goes to CuPy's current stream."""
 
-    tile_entries = 2**26  # Large enough that launching a kernel costs little beside running it.
-    max_block = 1024  # One thread for each variable.
+    max_block = MAX_BLOCK
+    has_own_memory = True
 
     def __init__(self, index: int) -> None:
         self.cupy = import_module("cupy")
@@ -49,14 +58,41 @@ class CudaBackend(AssigningBackend):
     def running(self, n_threads: int | None) -> Iterator[None]:
         # A Device object remembers the device to go back to, so threads must not share one.
         with np.errstate(all="ignore"), self.cupy.cuda.Device(self.device.id):
-            yield
+            tile = 2 ** int(math.log2(max(TILE_SHARE * self.free_bytes() / 8, MIN_TILE_ENTRIES)))
+            outer = _tile_entries.set(min(tile, MAX_TILE_ENTRIES))
+            try:
+                yield
+            except self.cupy.cuda.memory.OutOfMemoryError as error:
+                error.add_note(
+                    f"cuda:{self.device.id} has too little free memory for the data and the model themselves. Free "
+                    "some, raise CUPY_GPU_MEMORY_LIMIT if it is set, or use device='cpu'."
+                )
+                raise
+            finally:
+                _tile_entries.reset(outer)
+
+    @property
+    def tile_entries(self) -> int:
+        return _tile_entries.get()
 
     def free_bytes(self) -> int:
-        return int(self.device.mem_info[0] + self.cupy.get_default_memory_pool().free_bytes())
+        pool = self.cupy.get_default_memory_pool()
+        with self.cupy.cuda.Device(self.device.id) as device:
+            free, limit = device.mem_info[0] + pool.free_bytes(), pool.get_limit()
+            return int(max(0, min(free, limit - pool.used_bytes())) if limit else free)
 
     def array(self, values: Array, dtype: DType = None) -> Array:
         with self.cupy.cuda.Device(self.device.id):
             return self.cupy.asarray(values if compat.is_cupy_array(values) else to_host(values), dtype=dtype)
+
+    def take(self, array: Array, rows: Array) -> Array:
+        """Of an array that is elsewhere, only these rows come to the device."""
+        return array[self.array(rows)] if compat.is_cupy_array(array) else self.array(array[to_host(rows)])
+
+    def pick(self, matrix: Array, rows: Array, columns: Array) -> Array:
+        if compat.is_cupy_array(matrix):
+            return matrix[rows, columns]
+        return self.array(matrix[to_host(rows), to_host(columns)])
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.cupy.empty(shape, dtype)

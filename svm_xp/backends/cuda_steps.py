@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 from cupyx import jit
+from cupyx.jit import _internal_types
 
 from svm_xp.backends import smo_rules
+from svm_xp.backends.cuda import MAX_BLOCK
 
 
 def _rawkernel(function: Callable[..., Any], *, device: bool = True) -> Any:
@@ -24,6 +26,18 @@ def _rawkernel(function: Callable[..., Any], *, device: bool = True) -> Any:
         return jit.rawkernel(device=device)(function)
 
 
+class _CapRegisters(_internal_types.BuiltinFunc):
+    """A statement that gives `pair_steps` launch bounds, for which `rawkernel` has no option.
+
+    A block has 65,536 registers. Without bounds, some compilers take more on some cards, and the launch fails.
+    """
+
+    def call_const(self, env: Any) -> Any:
+        env.generated.add_code(f"#define pair_steps __launch_bounds__({MAX_BLOCK}, 1) pair_steps")
+        return _internal_types.Constant(None)
+
+
+cap_registers: Any = _CapRegisters()
 can_rise, can_fall, in_group, gain, curvature, clipped_step, momentum, headroom, absorbs = smo_rules.bind(
     _rawkernel, min, max, _rawkernel(smo_rules.choose)
 )
@@ -123,14 +137,15 @@ def kernel_for(entry_type: Any) -> Any:
         tiny: Any,
         step_counts: Any,
     ) -> None:
+        cap_registers()
         riser_board = jit.shared_memory(np.float64, 160)
         partner_board = jit.shared_memory(np.float64, 160)
-        diagonal = jit.shared_memory(entry_type, 1024)
-        excesses = jit.shared_memory(entry_type, 1024)
+        diagonal = jit.shared_memory(entry_type, MAX_BLOCK)
+        excesses = jit.shared_memory(entry_type, MAX_BLOCK)
         # The next three are a thread's own, but only leaps need them, and 1,024 threads have few registers each.
-        starts = jit.shared_memory(np.float64, 1024)
-        anchors = jit.shared_memory(np.float64, 1024)
-        anchor_gradients = jit.shared_memory(entry_type, 1024)
+        starts = jit.shared_memory(np.float64, MAX_BLOCK)
+        anchors = jit.shared_memory(np.float64, MAX_BLOCK)
+        anchor_gradients = jit.shared_memory(entry_type, MAX_BLOCK)
         open_in_turn = jit.shared_memory(np.int32, 1)  # The last turn that had a pair beyond the target.
 
         problem = np.int64(jit.blockIdx.x)

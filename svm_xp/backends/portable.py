@@ -16,6 +16,8 @@ DType: TypeAlias = Any
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+PROBE_SIZE = 64  # A matrix product this large is sent to tensor cores, where those are allowed.
+
 
 def to_host(array: Array) -> HostArray:
     """The array in NumPy. Every wait for a device goes through here."""
@@ -24,17 +26,23 @@ def to_host(array: Array) -> HostArray:
     if compat.is_cupy_array(array):
         return array.get()
     if compat.is_torch_array(array):
-        return array.numpy(force=True)
+        return plain_tensor(array).numpy(force=True)
     default_device = compat.array_namespace(array).__array_namespace_info__().default_device()
     return np.from_dlpack(compat.to_device(array, default_device))
+
+
+def plain_tensor(tensor: Array) -> Array:
+    """A PyTorch tensor without its autograd history, and with floats that NumPy and CuPy lack as float32."""
+    tensor = tensor.detach()
+    return tensor.float() if str(tensor.dtype).startswith(("torch.bfloat", "torch.float8")) else tensor
 
 
 class Backend:
     """An array library and one of its devices. It holds no state, so calls can share it."""
 
-    tile_entries = 2**20  # Kernel entries computed at a time, by one thread.
     max_block = 1024  # The most variables that `pair_steps` takes.
     has_sparse_product = False  # Whether zeros in dense data are worth skipping.
+    has_own_memory = False  # Whether arrays are in a device's memory, apart from the host's.
 
     def __init__(self, xp: Any, device: Any) -> None:
         self.xp, self.device = xp, device
@@ -53,6 +61,11 @@ class Backend:
         """
         with np.errstate(all="ignore"):
             yield
+
+    @property
+    def tile_entries(self) -> int:
+        """The kernel entries that one thread computes at a time."""
+        return 2**20
 
     @property
     def n_threads(self) -> int:
@@ -80,6 +93,17 @@ class Backend:
     def fair_share(self) -> float:
         """How much of the free memory one call may take when the user names no budget."""
         return 1 / 4
+
+    def largest_share(self) -> float:
+        """How much of it the user's own budget may take. A device cannot lend out the pages that go unused."""
+        return 1 / 2 if self.has_own_memory else 3 / 4
+
+    def has_true_float32(self) -> bool:
+        """Whether float32 matrix products keep all their digits. A setting such as TF32 can end that at any time."""
+        ones = self.xp.full((PROBE_SIZE, PROBE_SIZE), 1 + 2**-16, dtype=self.xp.float32, device=self.device)
+        product = self.empty(ones.shape, ones.dtype)
+        self.matmul_into(ones, ones, product)
+        return abs(float(to_host(product[0, 0])) / PROBE_SIZE - (1 + 2**-15)) < 2**-18
 
     def step_seconds(self, size: int) -> float:
         """The modelled cost of a pair step on `size` variables. It is never a measured time."""
@@ -155,14 +179,18 @@ class Backend:
 
     def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
         """`out += weights @ table[rows]`, where `rows=None` means all of them."""
-        chosen = table if rows is None else self.take(table, rows)
-        out += self.xp.astype(weights @ chosen, out.dtype)
+        count, height = weights.shape[1], max(1, self.tile_entries // table.shape[1])
+        for start in range(0, count, height):  # Chosen rows are copied, so they go a tile at a time.
+            some = slice(start, min(start + height, count))
+            tile = table[some, :] if rows is None else self.take(table, rows[some])
+            out += self.xp.astype(weights[:, some] @ tile, out.dtype)
 
     def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
         """`out[i, j] = sum(|left[i] - right[j]| ** power)`, from the differences themselves."""
         out[...] = 0
         for feature in range(left.shape[1]):
-            out += self.xp.abs(left[:, feature][:, None] - right[:, feature]) ** power
+            differences = left[:, feature][:, None] - right[:, feature]
+            out += differences * differences if power == 2 else self.xp.abs(differences)
 
     def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
         """`out[i, j] = left[i] @ right[j] + left.offsets[i] + right.offsets[j]`."""

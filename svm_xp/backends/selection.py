@@ -1,6 +1,7 @@
 """Choose the backend for an array and a `device` parameter."""
 
 import os
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -8,12 +9,16 @@ import array_api_compat as compat
 import numpy as np
 
 from svm_xp.backends.cpu import CompiledCpuBackend, CpuBackend
-from svm_xp.backends.cuda import CompiledCudaBackend, CudaBackend, cuda_device
+from svm_xp.backends.cuda import CompiledCudaBackend, CudaBackend, NoGpuError, cuda_device
 from svm_xp.backends.portable import Backend
+from svm_xp.backends.pytorch import CupyOnTensorsBackend, TorchBackend
 
 
 def is_device_array(data: Any) -> bool:
-    """Whether `data` is an array of a library other than NumPy that we can compute in."""
+    """Whether `data` is an array of a library other than NumPy that we can compute in.
+
+    JAX and Dask arrays cannot be written to, so they count as host data, like lists.
+    """
     return (
         not isinstance(data, np.ndarray | np.generic)
         and compat.is_array_api_obj(data)
@@ -34,11 +39,22 @@ def backend_of(data: Any) -> Backend:
 
 def select_backend(home: Backend, device: str | None) -> Backend:
     """The backend that computes on data from `home`: its own, unless `device` names another."""
+    # NumPy or CuPy can view a tensor's memory, and then the compiled primitives apply.
+    tensors_on = str(home.device) if isinstance(home, TorchBackend) and _compiled() else ""
+    if (device or tensors_on) == "cpu":
+        return _cpu(_compiled())
     if device is not None:
-        return _cpu(_compiled()) if device == "cpu" else _cuda(cuda_device(device), _compiled())
-    if _compiled() and compat.is_torch_namespace(home.xp) and home.device.type == "cpu":
-        return _cpu(True)  # NumPy views the tensor's memory, so the compiled primitives apply.
+        index = cuda_device(device)
+        return _cupy_on_tensors(index) if tensors_on == f"cuda:{index}" else _cuda(index, _compiled())
+    if tensors_on.startswith("cuda"):
+        with suppress(NoGpuError):
+            return _cupy_on_tensors(cuda_device(tensors_on))
     return home
+
+
+def holder_of_queries(home: Backend, backend: Backend) -> Backend:
+    """Where the rows to predict are kept. A GPU fetches other libraries' a band at a time, since all may not fit."""
+    return home if isinstance(backend, CudaBackend) and not isinstance(home, CudaBackend) else backend
 
 
 def _compiled() -> bool:
@@ -55,4 +71,9 @@ def _cuda(index: int, compiled: bool) -> Backend:
     return CompiledCudaBackend(index) if compiled else CudaBackend(index)
 
 
-_portable = cache(Backend)
+@cache
+def _portable(xp: Any, device: Any) -> Backend:
+    return TorchBackend(xp, device) if compat.is_torch_namespace(xp) else Backend(xp, device)
+
+
+_cupy_on_tensors = cache(CupyOnTensorsBackend)

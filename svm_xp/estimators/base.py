@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +13,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from svm_xp.backends import Array, Backend, HostArray, backend_of, select_backend, to_host
+from svm_xp.backends import Array, Backend, HostArray, backend_of, holder_of_queries, select_backend, to_host
 from svm_xp.backends.cuda import NoGpuError
 from svm_xp.estimators import export, model_state, validation
 from svm_xp.estimators.gamma import resolve_gamma
-from svm_xp.estimators.parameters import check_parameter, check_parameters, wants_probabilities
+from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of, wants_probabilities
 from svm_xp.estimators.reporting import progress_bar, warn_unless_converged
 from svm_xp.estimators.storable import Storable
 from svm_xp.kernels import Budget, KernelSpec
@@ -32,16 +32,6 @@ from svm_xp.problems.training import fit_path
 from svm_xp.solver import Limits
 
 NO_STEP_LIMIT = 2**62
-
-
-@contextmanager
-def unchanged_on_error(estimator: Any) -> Iterator[None]:
-    before = dict(vars(estimator))
-    try:
-        yield
-    except BaseException:
-        estimator.__dict__ = before
-        raise
 
 
 class BaseSVM(Storable, BaseEstimator, ABC):
@@ -77,14 +67,14 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         -------
         self : object
         """
-        with unchanged_on_error(self):
-            self._fit(X, y, sample_weight)
+        with draft_of(self) as draft:
+            draft._fit(X, y, sample_weight)
         return self
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         check_parameters(self)
         home = backend_of(X)
-        backend = select_backend(home, self.device)
+        backend = self._backend(home)
         limits = self._limits(backend)
         with backend.running(self.n_threads):
             data = self._checked_data(X, y, sample_weight, backend, home)
@@ -115,6 +105,9 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 
     def _calibration_rng(self) -> np.random.RandomState | None:
         return None
+
+    def _backend(self, home: Backend) -> Backend:
+        return select_backend(home, self.device)
 
     def _limits(self, backend: Backend) -> Limits:
         return Limits(
@@ -196,17 +189,17 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         check_parameter(self, "device", self.device)
         check_parameter(self, "n_threads", self.n_threads)
         home = backend_of(X)
-        backend = select_backend(home, None)
-        if self.device is not None:
-            with suppress(NoGpuError):  # A model from a GPU still predicts on a machine without one.
-                backend = select_backend(home, self.device)
+        try:
+            backend = self._backend(home)
+        except NoGpuError:  # A model from a GPU still predicts on a machine without one.
+            backend = select_backend(home, None)
         # For one row, arranging threads or a sparse form would take longer than the prediction.
         one_row = getattr(X, "shape", ())[:1] == (1,)
         with backend.running(0 if one_row else self.n_threads):
             plain = (
                 type(X) is np.ndarray and X.shape[1:] == self.shape_fit_[1:] and not hasattr(self, "feature_names_in_")
             )
-            checked = validation.checked_features(X, backend, self)
+            checked = validation.checked_features(X, holder_of_queries(home, backend), self)
             if not plain and len(self.shape_fit_) == 2:
                 validate_data(self, X, "no_validation", reset=False, skip_check_array=True)
             if (key := (backend, home, one_row)) not in self._predictors:

@@ -8,6 +8,7 @@ from sklearn import svm
 
 from svm_xp.backends import to_host
 from svm_xp.estimators.parameters import wants_probabilities
+from svm_xp.estimators.validation import on_host
 from svm_xp.problems.model import Model
 
 
@@ -16,7 +17,7 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
     kernel, n_classes = model.kernel, model.scheme.n_classes
     exported = next(getattr(svm, c.__name__) for c in type(estimator).__mro__ if c.__module__ == "svm_xp")()
     shared = exported.get_params().keys() - {"probability", "cache_size"}
-    exported.set_params(**{name: getattr(estimator, name) for name in shared})
+    exported.set_params(**{name: on_host(getattr(estimator, name)) for name in shared})
     exported.set_params(kernel=kernel.name, degree=kernel.degree, coef0=kernel.coef0)
 
     vectors, support, shape = model.support_vectors, model.support, estimator.shape_fit_
@@ -53,8 +54,7 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
     )
     for name in "n_features_in_", "feature_names_in_", "class_weight_", "offset_":
         if hasattr(estimator, name):
-            value = getattr(estimator, name)
-            setattr(exported, name, to_host(value) if hasattr(value, "shape") else value)
+            setattr(exported, name, on_host(getattr(estimator, name)))
     if n_classes > 1:
         exported.classes_ = estimator._classes.copy()
     return exported

@@ -2,14 +2,17 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from svm_xp.estimators.validation import on_host
 from svm_xp.kernels import KERNEL_NAMES
 
+Estimator = TypeVar("Estimator")
 Rule = tuple[Callable[[Any], bool], str]
 
 
@@ -75,6 +78,7 @@ RULES: dict[str, Rule] = {
     "break_ties": FLAG,
     "warm_start": FLAG,
 }
+PARAMETER_NAMES = frozenset([*RULES, "Cs", "gammas", "epsilons", "cv"])  # All that can hold numbers.
 
 
 def wants_probabilities(estimator: Any) -> bool:
@@ -101,3 +105,13 @@ def store_parameters(estimator: Any, arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
         if value is not estimator:
             setattr(estimator, name, value)
+
+
+@contextmanager
+def draft_of(estimator: Estimator) -> Iterator[Estimator]:
+    """A copy to fit, with its parameters on the host. The estimator takes what it learns, unless there is an error."""
+    given = {name: value for name, value in vars(estimator).items() if name in PARAMETER_NAMES}
+    draft = object.__new__(type(estimator))
+    draft.__dict__ = vars(estimator) | on_host(given)
+    yield draft
+    estimator.__dict__ = vars(draft) | given

@@ -19,11 +19,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
-from svm_xp.backends import HostArray, backend_of, is_device_array, select_backend, to_host
+from svm_xp.backends import HostArray, backend_of, is_device_array
 from svm_xp.estimators import validation
-from svm_xp.estimators.base import BaseSVM, unchanged_on_error
+from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.gamma import KERNELS_WITH_GAMMA, resolve_gamma
-from svm_xp.estimators.parameters import check_parameter, check_parameters
+from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of
 from svm_xp.estimators.reporting import open_bar, warn_unless_converged
 from svm_xp.estimators.search_job import Cell, Job, Part
 from svm_xp.estimators.storable import Storable
@@ -67,8 +67,8 @@ class BaseSearch(Storable):
         -------
         self : object
         """
-        with unchanged_on_error(self):
-            self._fit(X, y, sample_weight, groups)
+        with draft_of(self) as draft:
+            draft._fit(X, y, sample_weight, groups)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -96,14 +96,14 @@ class BaseSearch(Storable):
             raise ValueError(f"scoring={self.scoring!r} names several scores. Give one, to choose the best cell by.")
         scorer = check_scoring(template, self.scoring)
         home = backend_of(X)
-        backend = select_backend(home, template.device)
+        backend = template._backend(home)
         with backend.running(template.n_threads):
             data = template._checked_data(X, y, sample_weight, backend, home)
             template._weighted(data)
             axes = self._axes(data)
         host_y = validation.host_array(y).reshape(-1)
         splits = self._splits(X if hasattr(X, "iloc") else data.X, host_y, groups)
-        job = Job(self._template(), X, host_y, sample_weight, splits, scorer, axes, deadline)
+        job = Job(self._template(), X, host_y, validation.on_host(sample_weight), splits, scorer, axes, deadline)
         cells = self._run(job)
         self._tabulate(axes, cells, len(splits))
         status, gap = (np.concatenate([getattr(cell, name) for cell in cells]) for name in ("status", "gap"))
@@ -142,13 +142,13 @@ class BaseSearch(Storable):
         if is_classifier(self):
             check_classification_targets(y)  # Splitters and scorers know fewer kinds of label than we do.
         cv = check_cv(self.cv, y, classifier=is_classifier(self))
-        options = {"groups": to_host(groups) if is_device_array(groups) else groups}
+        options = {"groups": validation.on_host(groups)}
         if get_config()["enable_metadata_routing"]:
             options = {name: value for name, value in options.items() if value is not None}
             options = process_routing(self, "fit", **options).splitter.split if options else {}
         rows = np.arange(len(y))
         samples = rows[:, None] if is_device_array(X) or sp.issparse(X) else X
-        splits = [(rows[train], rows[test]) for train, test in cv.split(samples, y, **options)]
+        splits = [(rows[train], rows[test]) for train, test in map(validation.on_host, cv.split(samples, y, **options))]
         if not splits:
             raise ValueError(f"cv={self.cv!r} gave no folds. A generator can be used only once: pass a list.")
         return splits

@@ -16,7 +16,7 @@ import scipy.sparse as sp
 from sklearn import config_context, get_config
 from sklearn.model_selection import ParameterGrid
 
-from svm_xp.backends import HostArray, backend_of, select_backend
+from svm_xp.backends import HostArray, backend_of
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.points import spans
 from svm_xp.problems.held_out import HeldOutSums
@@ -72,7 +72,7 @@ class Job:
     def run(self, parts: list[Part], on_cell: Callable[[], Any] = lambda: None) -> list[Cell]:
         template, home = copy.copy(self.template), backend_of(self.X)
         template.max_time = None if self.deadline is None else self.deadline - time.time()
-        backend = select_backend(home, template.device)
+        backend = template._backend(home)
         limits, config, scoring = template._limits(backend), get_config(), threading.Lock()
         with backend.running(template.n_threads):
             data = template._checked_data(self.X, self.y, self.sample_weight, backend, home)

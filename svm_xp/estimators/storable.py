@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from svm_xp.estimators import archive
+from svm_xp.estimators.validation import on_host
 
 FORMAT = 1
 # The attributes that `_restore` sets again.
@@ -51,7 +52,7 @@ class Storable:
     def __sklearn_is_fitted__(self) -> bool: ...
 
     def __getstate__(self) -> dict[str, Any]:
-        params = BaseEstimator.get_params(self, deep=False)
+        params = on_host(BaseEstimator.get_params(self, deep=False))
         fitted = self._fitted_state() if self.__sklearn_is_fitted__() else None
         # Whatever else was set on the object, such as metadata requests, goes along in a pickle.
         learnt = LEARNT if fitted is not None else ()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import array_api_compat as compat
 import numpy as np
 import scipy.sparse as sp
 from sklearn.utils import check_array, column_or_1d
@@ -35,6 +36,8 @@ def checked_features(X: Any, backend: Backend, estimator: Any) -> Any:
             raise ValueError("X has masked (missing) values. Fill them, for example with SimpleImputer.")
         keep = isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and X.itemsize <= 8
         X = np.asarray(X) if isinstance(X, np.matrix) else X
+        if isinstance(X, list | tuple) and X and is_device_array(X[0]):
+            X = on_host(X)
         X = check_array(X, dtype=None if keep else np.float64, ensure_all_finite=False, estimator=estimator)
     X = backend.array(X)
     _check_finite(X, backend)
@@ -82,8 +85,22 @@ def _not_finite(name: str, values: HostArray) -> ValueError:
     return ValueError(f"Input {name} contains infinity. Drop those samples, or replace it by a finite value.")
 
 
+def on_host(value: Any) -> Any:
+    """`value` with the arrays of other libraries in NumPy, also inside lists, tuples and dicts."""
+    if value is None or isinstance(value, str | float | int | np.generic):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(map(on_host, value))
+    if type(value) is dict:
+        return {on_host(key): on_host(item) for key, item in value.items()}
+    if not compat.is_array_api_obj(value):
+        return value
+    array = to_host(value) if is_device_array(value) else np.asanyarray(value)
+    return array if array.ndim else array[()]
+
+
 def host_array(values: Any) -> HostArray:
-    return to_host(values) if is_device_array(values) else np.asarray(values)
+    return np.asarray(on_host(values))
 
 
 def checked_column(y: Any, n_samples: int, estimator: Any) -> HostArray:
@@ -154,5 +171,4 @@ def checked_weights(sample_weight: Any, n_samples: int) -> HostArray:
 
 def host_score(metric: Callable[..., Any], y: Any, predicted: Any, sample_weight: Any) -> float:
     """One of scikit-learn's metrics, which take device arrays only when configured to."""
-    y, predicted, weights = (to_host(a) if is_device_array(a) else a for a in (y, predicted, sample_weight))
-    return float(metric(y, predicted, sample_weight=weights))
+    return float(metric(on_host(y), on_host(predicted), sample_weight=on_host(sample_weight)))

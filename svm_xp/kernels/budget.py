@@ -20,7 +20,7 @@ class Budget:
 
         def find_total_bytes() -> float:
             if limit_bytes is not None:
-                return min(limit_bytes, 0.75 * backend.free_bytes())
+                return min(limit_bytes, backend.largest_share() * backend.free_bytes())
             spare = max(1, int(backend.free_bytes() * backend.fair_share()))
             # Three leading bits, so that small changes in free memory leave a fit the same to the bit.
             dropped = max(0, spare.bit_length() - 3)

@@ -14,7 +14,9 @@ from svm_xp.kernels.points import Points, spans
 FAR, FAR_IN_FULL_PRECISION = 4e3, 2e4
 OVERFLOWING = 1e30
 VANISHING_EXPONENT = -600.0
-ROUGH_ERROR = 1e-4  # Of a float32 product, as a share of |z|^2, with room to spare.
+# The most that a product errs, as a share of |z|^2. A float32 one may have been set to round its inputs to
+# TF32 or bfloat16, so it is trusted no further than the latter.
+PRODUCT_ERROR, ROUGH_PRODUCT_ERROR = 1e-4, 2**-5
 FEW_POINTS, FEW_PAIRS = 1 / 8, 1 / 32
 
 
@@ -40,25 +42,33 @@ def _fill_and_mend(left: Points, right: Points, out: Array, backend: Backend) ->
     xp, (height, width) = backend.xp, out.shape[-2:]
     norms = -2 * left.offsets[..., None]
     far = norms > FAR
-    least = VANISHING_EXPONENT - ROUGH_ERROR * norms
+    most_pairs = FEW_PAIRS * math.prod(out.shape) + math.prod(far.shape)
+    places = None
     if to_host(xp.mean(xp.astype(far, norms.dtype))) > FEW_POINTS:
-        # Nearly every entry should be zero, and float32 is enough to find the others.
-        rough = left.rough()
-        exponents = backend.empty(out.shape, rough.dtype)
-        rough.products_into(rough if right is left else right.rough(), exponents)
-        doubtful = exponents > xp.astype(least, rough.dtype)
+        places = _pairs_that_may_not_vanish(left, right, norms, out.shape, backend)
         out[...] = 0.0
-    else:
+    if places is None or places.shape[0] > most_pairs:
         left.products_into(right, out)
-        doubtful = out > xp.where(far, least, xp.inf)
+        doubtful = out > xp.where(far, VANISHING_EXPONENT - PRODUCT_ERROR * norms, xp.inf)
         backend.apply("exp", out)
+        (places,) = xp.nonzero(xp.reshape(doubtful, (-1,)))
+        if places.shape[0] > most_pairs:
+            return False
 
-    (places,) = xp.nonzero(xp.reshape(doubtful, (-1,)))
-    if places.shape[0] > FEW_PAIRS * math.prod(out.shape) + math.prod(far.shape):
-        return False
     for some in spans(places.shape[0], backend.tile_entries // 4 // left.width):
         rows, columns = places[some] // width, places[some] % width
         entries = -0.5 * left.squared_distances(rows, right, rows // height * width + columns)
         backend.apply("exp", entries)
         out[...] = xp.reshape(backend.put(xp.reshape(out, (-1, width)), rows, columns, entries), out.shape)
     return True
+
+
+def _pairs_that_may_not_vanish(
+    left: Points, right: Points, norms: Array, shape: tuple[int, ...], backend: Backend
+) -> Array:
+    """Their flat places. Among far points nearly every entry is zero, and float32 is enough to find the others."""
+    xp, rough = backend.xp, left.rough()
+    exponents = backend.empty(shape, rough.dtype)
+    rough.products_into(rough if right is left else right.rough(), exponents)
+    least = xp.astype(VANISHING_EXPONENT - ROUGH_PRODUCT_ERROR * norms, rough.dtype)
+    return xp.nonzero(xp.reshape((exponents > least) | ~xp.isfinite(exponents), (-1,)))[0]

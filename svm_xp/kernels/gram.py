@@ -10,7 +10,7 @@ from svm_xp.backends import Array, DType, HostArray, to_host
 from svm_xp.kernels.blocks import build_blocks
 from svm_xp.kernels.budget import Budget
 from svm_xp.kernels.formulas import Embedding, Kernel
-from svm_xp.kernels.points import Points
+from svm_xp.kernels.points import Points, spans
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -146,8 +146,11 @@ class Gram(ABC):
             return np.zeros((len(beta), len(positions)))
         # Summed class by class, weights of one sign would pile up and round away digits. This order mixes evenly.
         mixed = np.argsort(np.arange(len(sources)) * GOLDEN_RATIO % 1)
-        points = self.precise_points(targets), self.precise_points(sources[mixed])
-        return to_host(self.kernel.product(*points, self.backend.array(weights.T[mixed]))).T[:, target_of]
+        vectors, weights = self.precise_points(sources[mixed]), self.backend.array(weights.T[mixed])
+        # Precise points are copies, so only a few tiles' worth is made at a time.
+        bands = spans(len(targets), 4 * self.backend.tile_entries // max(1, self.kernel.stacked_width))
+        sums = [to_host(self.kernel.product(self.precise_points(targets[band]), vectors, weights)) for band in bands]
+        return np.concatenate(sums).T[:, target_of]
 
     @cached_property
     def _device_rows(self) -> Array:

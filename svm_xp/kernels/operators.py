@@ -25,6 +25,12 @@ def make_gram(source: Source, layouts: Layouts, budget: Budget, *, whole: bool) 
         operator = MatrixGram
     nanoseconds = len(layouts.rows) * layouts.width**2 * kernel.entry_nanoseconds
     quick = kernel.may_use_float32 and operator is not LinearGram and nanoseconds > MIN_NANOSECONDS_FOR_FLOAT32
+    quick = quick and backend.has_true_float32()
+    if backend.host_real == np.float32 and not backend.has_true_float32():
+        raise ValueError(
+            f"X is on {backend.device}, which has no float64 and is set to round float32 matrix products, so tol "
+            "cannot be checked. Switch that rounding (TF32) off, or use device='cpu'."
+        )
     embedding = source.embed(backend.xp.float32 if quick else backend.real)
     if not embedding.size.max() < np.finfo(backend.host_real).max ** 0.48:
         raise overflow_error()

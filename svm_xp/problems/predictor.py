@@ -27,8 +27,8 @@ class Expansion:
     """The support vectors and coefficients in one precision, ready for kernel products."""
 
     def __init__(self, model: Model, kernel: Kernel, vectors: Any, rows: HostArray, dtype: DType) -> None:
-        self.model, self.kernel, self.dtype = model, kernel, dtype
         backend, scheme = kernel.backend, model.scheme
+        self.model, self.kernel, self.dtype, self.tile_entries = model, kernel, dtype, backend.tile_entries
         self.embedding = kernel.embed(vectors, rows, dtype)
         self.intercept = backend.array(model.intercept)
         # A class's vectors are summed together for all its pairs. Other schemes need no classes.
@@ -137,6 +137,8 @@ class Predictor:
             return False
         if self.model.scheme.n_machines > len(self._rows):  # The votes cost more than the kernel.
             return False
+        if not self.backend.has_true_float32():
+            return False
         quick = self._expansion(kernel, xp.float32)
         return quick.embedding.suits_float32() and bool(1e-9 < np.abs(self.model.dual_coef).max() < 1e9)
 
@@ -158,9 +160,10 @@ class Predictor:
         return sums + backend.array(model.intercept)
 
     def _expansion(self, kernel: Kernel, dtype: DType) -> Expansion:
-        if dtype not in self._expansions:
-            self._expansions[dtype] = Expansion(self.model, kernel, self._vectors, self._rows, dtype)
-        return self._expansions[dtype]
+        kept = self._expansions.get(dtype)
+        if kept is None or kept.tile_entries > self.backend.tile_entries:  # A GPU's tiles follow its free memory.
+            kept = self._expansions[dtype] = Expansion(self.model, kernel, self._vectors, self._rows, dtype)
+        return kept
 
     def _bands(self, n_rows: int) -> list[slice]:
         """Bands whose kernel tiles, and whose tables of class pairs, each stay within a tile."""

@@ -12,7 +12,7 @@ import svm_xp
 from tests.data import blobs
 
 distributed = pytest.importorskip("distributed", reason="needs Dask: run `nox -s cluster`")
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.cpu_only]
 
 
 @dataclass

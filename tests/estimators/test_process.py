@@ -12,13 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_info
 
 import svm_xp
 from svm_xp.backends.cpu import CompiledCpuBackend
 from tests import oracle
-from tests.conftest import require_gpu
 from tests.data import blobs
 
 X, y = blobs(4000, 3)
@@ -46,6 +45,7 @@ def test_only_verbose_prints(capfd):
     assert threading.active_count() == threads
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("call", ["fit", "decision_function"])
 def test_an_interrupt_leaves_everything_as_it_was(monkeypatch, call):
     model = svm_xp.SVC(n_threads=3).fit(X, y)
@@ -78,6 +78,7 @@ def test_concurrent_calls_give_the_same_bits():
     assert threadpool_info() == blas
 
 
+@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
 def test_workers_give_the_same_bits(method):
@@ -86,6 +87,7 @@ def test_workers_give_the_same_bits(method):
         assert_array_equal(pool.apply(fit_and_decide), expected)
 
 
+@pytest.mark.cpu_only
 def test_it_works_where_no_cache_can_be_written_and_imports_numba_late():
     code = """if True:
         import sys, tempfile, svm_xp
@@ -100,6 +102,7 @@ def test_it_works_where_no_cache_can_be_written_and_imports_numba_late():
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"SVM_XP_COMPILED": "1"})
 
 
+@pytest.mark.cpu_only
 def test_a_fit_stays_within_its_budget_and_keeps_no_cache():
     data, labels = blobs(12_000, n_features=8)
     model = svm_xp.SVC(cache_size=40, gamma=0.5, n_threads=2).fit(data[:2000], labels[:2000])
@@ -115,31 +118,17 @@ def test_a_fit_stays_within_its_budget_and_keeps_no_cache():
     assert kept < 2 * data.nbytes
 
 
+@pytest.mark.cpu_only
 def test_prediction_works_in_constant_memory():
     model, many = svm_xp.SVC(n_threads=2).fit(X[:300], y[:300]), np.tile(X.astype("float32"), (250, 1))
     model.predict(many[:9000])
     assert peak_bytes(lambda: model.predict(many)) < 40 * 2**20 + 24 * len(many)
 
 
+@pytest.mark.cpu_only
 def test_asking_for_a_missing_gpu_says_how_to_get_one(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(RuntimeError, match="pip install"):
         svm_xp.SVC(device="cuda").fit(X, y)
     model = svm_xp.SVC().fit(X, y)
     assert_array_equal(model.predict(X), model.set_params(device="cuda").predict(X))
-
-
-def test_device_cuda_takes_and_returns_host_arrays():
-    require_gpu()
-    values = svm_xp.SVR(device="cuda", tol=1e-5).fit(X, y).predict(X)
-    assert type(values) is np.ndarray
-    assert_allclose(values, svm_xp.SVR(tol=1e-5).fit(X, y).predict(X), atol=1e-3)
-
-
-def test_cupy_sparse_input_on_the_current_stream():
-    cupy, sparse = require_gpu(), pytest.importorskip("cupyx.scipy.sparse")
-    with cupy.cuda.Stream(non_blocking=True):
-        data = sparse.csr_matrix(cupy.asarray(X * (X > 0)))
-        model = svm_xp.SVC().fit(data, y)
-        assert type(model.predict(data)) is cupy.ndarray
-        oracle.assert_optimal(model, data, y)

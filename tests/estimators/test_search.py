@@ -118,6 +118,7 @@ def test_a_scorer_may_change_the_rows_that_it_asks_about():
     assert_same_search(ours, GridSearchCV(svm.SVR(tol=1e-7), grid, scoring=without_first_feature).fit(X, y))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_error_in_one_gamma_ends_them_all(monkeypatch, error):

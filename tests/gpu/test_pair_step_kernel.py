@@ -1,23 +1,16 @@
-"""What can be proved of the GPU kernel without a GPU."""
+"""The compiled pair-step kernel against its portable definition."""
 
-import re
-import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn.metrics.pairwise import rbf_kernel
 
 import svm_xp
-from svm_xp.backends import array_steps
-from svm_xp.backends.cpu import CompiledCpuBackend
+from svm_xp.backends import array_steps, cuda
 from tests import oracle
 from tests.data import blobs, random_blocks
-
-pytest.importorskip("cupy", reason="needs CuPy's compiler: run `nox -s gpu_emulation`")
-toolchain = pytest.importorskip("tests.gpu_emulation.toolchain")
-needs_gcc = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-DTYPES = ["float32", "float64"]
 
 
 def sum_as_warps_do(values, axis, keepdims):
@@ -36,54 +29,50 @@ def multiply_row_by_row(weights, matrix):
 NUMPY_IN_THE_KERNELS_ORDER = SimpleNamespace(**vars(np) | {"sum": sum_as_warps_do, "matmul": multiply_row_by_row})
 
 
-@pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    folder, samples = (
-        tmp_path_factory.mktemp("kernels"),
-        {dtype: random_blocks(1, 8, dtype) for dtype in DTYPES},
-    )
-    return {
-        dtype: toolchain.HostKernel(toolchain.transpile(blocks).code, blocks, folder / f"{dtype}.so")
-        for dtype, blocks in samples.items()
-    }
+@pytest.fixture
+def assert_portable_steps(cupy, monkeypatch):
+    """It compiles the kernel afresh, without fused multiply-adds so that it rounds as NumPy does."""
+    from svm_xp.backends import cuda_steps
+
+    compile_source = cupy._core.core.compile_with_cache
+
+    def check(blocks, edit=lambda source: source):
+        def compile_edited(source, options, **rest):
+            return compile_source(edit(source), (*options, "--fmad=false"), **rest)
+
+        with np.errstate(all="ignore"):
+            expected_beta, expected_steps = array_steps.pair_steps(blocks, NUMPY_IN_THE_KERNELS_ORDER)
+        on_device = array_steps.Blocks(*map(cupy.asarray, blocks[:-1]), blocks.n_groups)
+        monkeypatch.setattr(cupy._core.core, "compile_with_cache", compile_edited)
+        monkeypatch.setattr(cuda_steps, "kernel_for", cuda_steps.kernel_for.__wrapped__)
+        beta, steps = cuda.CompiledCudaBackend(0).pair_steps(on_device)
+        assert_array_equal(steps.get(), expected_steps)
+        assert_array_equal(beta.get(), expected_beta)
+
+    return check
 
 
-@pytest.mark.parametrize("index_32_bits", [True, False])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_it_compiles_within_the_registers_of_1024_threads(dtype, index_32_bits):
-    report = toolchain.compile_for_sm_90(toolchain.transpile(random_blocks(1, 8, dtype), index_32_bits=index_32_bits))
-    assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
-    assert "0 bytes spill stores" in report
-
-
-@needs_gcc
 @pytest.mark.parametrize("n_groups", [1, 2])
 @pytest.mark.parametrize(
     "count, size, max_steps, C",
-    [(3, 2, 9, 1), (3, 33, 5000, 1), (2, 100, 200, 1), (2, 100, 900, 300), (1, 1024, 10, 1)],
+    [(3, 2, 9, 1), (3, 33, 5000, 1), (2, 100, 200, 1), (2, 100, 900, 300), (1, 1024, 300, 300)],
 )
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_it_takes_the_portable_steps_to_the_bit(kernels, dtype, count, size, max_steps, C, n_groups):
-    blocks = random_blocks(count, size, dtype, n_groups, max_steps, C=C)
-    with np.errstate(all="ignore"):
-        expected_beta, expected_steps = array_steps.pair_steps(blocks, NUMPY_IN_THE_KERNELS_ORDER)
-    beta, steps = kernels[dtype](blocks)
-    assert_array_equal(steps, expected_steps)
-    assert_array_equal(beta, expected_beta)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_it_takes_the_portable_steps_to_the_bit(assert_portable_steps, dtype, count, size, max_steps, C, n_groups):
+    assert_portable_steps(random_blocks(count, size, dtype, n_groups, max_steps, C=C))
 
 
-@needs_gcc
-def test_the_emulation_notices_a_missing_barrier(kernels, tmp_path):
-    blocks = random_blocks(1, 100, "float32", max_steps=50)
-    code = toolchain.transpile(blocks).code
-    broken = toolchain.HostKernel(code.replace("__syncthreads();", ";"), blocks, tmp_path / "broken.so")
-    with pytest.raises((RuntimeError, AssertionError)):
-        assert_array_equal(broken(blocks)[0], kernels["float32"](blocks)[0])
+@pytest.mark.parametrize("barrier", range(3), ids=["argmax", "sum", "momentum"])
+def test_that_comparison_notices_a_missing_barrier(cupy, simulator, assert_portable_steps, barrier):
+    def without_the_barrier(source):
+        parts = source.split("__syncthreads();")
+        return "__syncthreads();".join(parts[: barrier + 1]) + ";" + "__syncthreads();".join(parts[barrier + 1 :])
+
+    with pytest.raises((AssertionError, cupy.cuda.driver.CUDADriverError), match=r"not equal|ILLEGAL_ADDRESS"):
+        assert_portable_steps(random_blocks(2, 100, "float32", max_steps=900, C=300), without_the_barrier)
 
 
-@needs_gcc
-@pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
-def test_whole_fits_are_optimal(kernels, monkeypatch, name):
-    monkeypatch.setattr(CompiledCpuBackend, "pair_steps", lambda _, blocks: kernels[blocks.gram.dtype.name](blocks))
-    X, y = blobs(60, 3)
-    oracle.assert_optimal(getattr(svm_xp, name)(gamma=0.3, n_threads=1).fit(X, y), X, y)
+def test_a_float64_block_of_a_thousand_variables_launches(cupy):
+    X, y = blobs(1000)
+    model = svm_xp.SVC(kernel="precomputed", gamma=0.3).fit(cupy.asarray(rbf_kernel(X, gamma=0.3)), y)
+    oracle.assert_optimal(model.set_params(kernel="rbf"), X, y)

@@ -9,6 +9,7 @@ from tests.data import blobs
 xp = pytest.importorskip("array_api_strict")
 
 
+@pytest.mark.cpu_only
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("name, n_classes", [("SVC", 2), ("SVC", 3), ("NuSVR", 2)])
 def test_a_round_reads_from_the_device_about_once(monkeypatch, name, n_classes):
