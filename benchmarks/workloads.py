@@ -45,7 +45,10 @@ class Workload:
         return self.source in SHAPES and not path.exists()
 
     def load(self):
-        X, y = generate(self.source) if self.is_generated else read(self.source)
+        if self.source == "waves":
+            X, y = waves(self.rows, self.columns)
+        else:
+            X, y = generate(self.source) if self.is_generated else read(self.source)
         order = np.random.default_rng(0).permutation(len(y))[: self.rows]
         X, y = X[order][:, : self.columns].astype(np.float64), y[order]
         if sp.issparse(X) and not self.sparse:
@@ -57,7 +60,9 @@ SCALINGS = {None: lambda X: X, "z": scale, "0-1": minmax_scale, "bytes": lambda 
 TARGETS = {
     None: lambda y: y,
     "is 2": lambda y: (y == 2).astype(int),
+    "is 4": lambda y: (y == 4).astype(int),
     "odd": lambda y: y % 2,
+    "crest": lambda y: (y > 0).astype(int),
     "/ 1e5": lambda y: y / 1e5,
     "z": scale,
 }
@@ -101,6 +106,13 @@ def generate(source):
     return X, scores[:, 0] * (1e5 if source == "california_housing" else 0.3)
 
 
+def waves(n_rows, n_features):
+    """Normal rows, and a noisy wave along the first two features."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows, n_features))
+    return X, np.sin(2 * X[:, 0]) + X[:, 1] + 0.15 * rng.normal(size=n_rows)
+
+
 def covtype(rows):
     return Workload("covtype", "SVC", {"C": 32, "gamma": 8}, rows, scaling="0-1", target="is 2")
 
@@ -123,6 +135,7 @@ MAIN = {
     "california-svr": Workload("california_housing", "SVR", {"C": 10, "gamma": 0.5}, scaling="z", target="/ 1e5"),
     "kin8nm-nusvr": Workload("kin8nm", "NuSVR", {"nu": 0.5, "gamma": 0.125}, scaling="z"),
     "covtype-oneclass": Workload("covtype", "OneClassSVM", {"nu": 0.1, "gamma": 1}, 50_000, scaling="0-1"),
+    "fashion-coats": Workload("fashion", "SVC", rows=15_000, scaling="bytes", target="is 4"),
 }
 SMALL = {
     "iris": Workload("iris", "SVC", scaling="z"),
@@ -135,6 +148,14 @@ LARGE = {
     "fashion-60k": Workload("fashion", "SVC", FASHION_MODEL, scaling="bytes"),
     "covtype-523k": Workload("covtype", "SVC", {"C": 1, "gamma": 1}, 523_000, 10, "z", "is 2"),
 }
+# Large problems of other kinds, with a local kernel.
+LOCAL = {
+    "covtype-7": Workload("covtype", "SVC", {"C": 32, "gamma": 8}, 100_000, scaling="0-1"),
+    "waves-svr": Workload("waves", "SVR", {"C": 1, "gamma": 2, "epsilon": 0.2}, 100_000, 4),
+    "waves-2d": Workload("waves", "SVC", {"C": 10, "gamma": 10}, 200_000, 2, target="crest"),
+    "waves-3d": Workload("waves", "SVC", {"C": 10, "gamma": 3}, 150_000, 3, target="crest"),
+}
+MILLION = {"waves-1m": Workload("waves", "SVC", {"gamma": 0.1}, 1_000_000, 10, target="crest")}
 SEARCHES = {
     "magic-search": Workload("magic", "SVC", rows=8000, scaling="z"),
     "kin8nm-search": Workload("kin8nm", "SVR", rows=4000, scaling="z", target="z"),
@@ -144,5 +165,5 @@ HARD = {
     "unscaled-C1000": Workload("breast_cancer", "SVC", {"kernel": "linear", "C": 1000}),
     "ijcnn1-linear-C1000": Workload("ijcnn1", "SVC", {"kernel": "linear", "C": 1000}),
 }
-WORKLOADS = MAIN | SMALL | SCALING | LARGE | SEARCHES | HARD
-GROUPS = {"main": MAIN, "small": SMALL, "scaling": SCALING, "large": LARGE, "hard": HARD}
+WORKLOADS = MAIN | SMALL | SCALING | LARGE | LOCAL | MILLION | SEARCHES | HARD
+GROUPS = {"main": MAIN, "small": SMALL, "scaling": SCALING, "large": LARGE, "local": LOCAL, "hard": HARD}

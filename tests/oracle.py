@@ -36,6 +36,8 @@ def numeric_gamma(model, X, weights):
     if model.gamma == "scale":
         unit = np.abs(X).max() or 1.0  # Squares must not overflow.
         deviations = (X - np.average(X.mean(axis=1), weights=weights)) / unit
+        if model.kernel == "laplacian" and np.ptp(X):
+            return 1 / np.average(np.abs(deviations).sum(axis=1), weights=weights) / unit
         variance = np.average(np.mean(deviations**2, axis=1), weights=weights)
         return 1 / (X.shape[1] * variance) / unit / unit if np.ptp(X) else 1.0
     return 1 / X.shape[1] if model.gamma == "auto" else model.gamma

@@ -1,6 +1,7 @@
 """Choose the backend for an array and a `device` parameter."""
 
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -63,7 +64,14 @@ def _compiled() -> bool:
 
 @cache
 def _cpu(compiled: bool) -> Backend:
-    return CompiledCpuBackend() if compiled else CpuBackend()
+    return CompiledCpuBackend() if compiled and not _numba_is_disabled() else CpuBackend()
+
+
+def _numba_is_disabled() -> bool:
+    """As for coverage or debugging. The loops use Numba's intrinsics, so they cannot run as plain Python."""
+    if "numba" in sys.modules:
+        return bool(sys.modules["numba"].config.DISABLE_JIT)
+    return os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 
 
 @cache

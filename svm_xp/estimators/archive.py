@@ -7,15 +7,19 @@ import os
 import shutil
 import uuid
 import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
 from sklearn import model_selection
 
 HEADER = "svm_xp"
+# `write` does not compress. A file that was compressed afterwards may take this much memory, given its size.
+MAX_EXPANSION, SPARE_BYTES = 32, 2**24
 
 
 class ModelFileError(ValueError):
@@ -41,26 +45,54 @@ def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
-    """The header, not yet decoded, and the arrays."""
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Callable[[str], Any]]]:
+    """The header, not yet decoded, and a function that reads an array by its name."""
     with open(path, "rb") as file:
-        if b"PK\x03\x04".startswith(file.read(4)):  # Like a zip file, as far as it goes.
-            file.seek(0)
-            try:
-                with np.load(file, allow_pickle=False) as stored:
-                    if HEADER in stored:
-                        return json.loads(stored[HEADER].tobytes()), dict(stored)
-            except (
-                zipfile.BadZipFile,
-                zlib.error,
-                EOFError,
-                ValueError,
-                OSError,
-                RuntimeError,
-                SyntaxError,
-            ) as error:
-                raise ModelFileError(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
-    raise ModelFileError(f"{path} is not an svm_xp model. svm_xp.load reads the files that model.save writes.")
+        members = _Members(file, path) if b"PK\x03\x04".startswith(file.read(4)) else None  # A zip, or its stump.
+        if members is None or f"{HEADER}.npy" not in members.zip.namelist():
+            raise ModelFileError(
+                f"{path} is not an svm_xp model, or is damaged. svm_xp.load reads the files that model.save writes."
+            )
+        with members.reporting_damage():
+            header = json.loads(members.read(HEADER).tobytes())
+        yield header, cache(members.read)
+
+
+class _Members:
+    """The arrays of an archive. None is read before it is asked for, or believed before its checksum has passed."""
+
+    def __init__(self, file: BinaryIO, path: str | os.PathLike[str]) -> None:
+        self.path = path
+        self.bytes_left = SPARE_BYTES + MAX_EXPANSION * file.seek(0, os.SEEK_END)
+        with self.reporting_damage():
+            self.zip = zipfile.ZipFile(file)
+
+    def read(self, name: str) -> Any:
+        member = self.zip.getinfo(f"{name}.npy")
+        self.bytes_left -= member.file_size
+        with self.reporting_damage():
+            if self.bytes_left < 0 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError(f"{name} is compressed beyond what can be opened safely")
+            with self.zip.open(member) as stream:
+                while stream.read(2**20):  # zipfile compares the checksum at the end.
+                    pass
+                stream.seek(0)
+                is_first_version = npy.read_magic(stream) == (1, 0)
+                shape, _, dtype = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(stream)
+                if math.prod(shape) * max(1, dtype.itemsize) != member.file_size - stream.tell():
+                    raise ValueError(f"{name} does not hold an array of shape {shape}")
+                stream.seek(0)
+                return npy.read_array(stream, allow_pickle=False)
+
+    @contextmanager
+    def reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (ModelFileError, MemoryError):
+            raise
+        except Exception as error:  # Parsers raise errors of many kinds on damaged input.
+            raise ModelFileError(f"{self.path} is truncated or damaged ({error}). Copy or save it again.") from error
 
 
 def _encode(value: Any, where: str, arrays: dict[str, Any]) -> Any:
@@ -100,14 +132,14 @@ def _encode(value: Any, where: str, arrays: dict[str, Any]) -> Any:
     )
 
 
-def decode(value: Any, arrays: dict[str, Any]) -> Any:
+def decode(value: Any, read_array: Callable[[str], Any]) -> Any:
     if isinstance(value, list):
-        return [decode(item, arrays) for item in value]
+        return [decode(item, read_array) for item in value]
     if not isinstance(value, dict):
         return value
-    match {key: decode(item, arrays) for key, item in value.items()}:
+    match {key: decode(item, read_array) for key, item in value.items()}:
         case {"$array": name}:
-            return arrays[name]
+            return read_array(name)
         case {"$scalar": array}:
             return array[()]
         case {"$objects": items}:

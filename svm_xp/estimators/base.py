@@ -21,8 +21,8 @@ from svm_xp.estimators.parameters import check_parameter, check_parameters, draf
 from svm_xp.estimators.reporting import progress_bar, warn_unless_converged
 from svm_xp.estimators.storable import Storable
 from svm_xp.kernels import Budget, KernelSpec
-from svm_xp.kernels.points import count_samples
-from svm_xp.problems.calibration import N_FOLDS
+from svm_xp.kernels.samples import count_samples, take_samples
+from svm_xp.problems.calibration import N_FOLDS, Folds
 from svm_xp.problems.formulations import Formulation
 from svm_xp.problems.model import Model
 from svm_xp.problems.predictor import Predictor
@@ -79,11 +79,11 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         with backend.running(self.n_threads):
             data = self._checked_data(X, y, sample_weight, backend, home)
             spec = self._kernel_spec(data)
-            data = self._weighted(data)
-            formulation = self._formulation()
+            weights, formulation = self._weighted(data).weights, self._formulation()
+            folds = self._calibration_folds(data, np.arange(len(weights)), weights)
             with progress_bar(self, data.scheme.n_machines * (1 + N_FOLDS * wants_probabilities(self))) as bar:
-                trainer = Trainer(data, spec, formulation, limits, data.weights[None], bar)
-                [[fit]] = fit_path(trainer, [formulation], self.tol, self._calibration_rng, self._earlier_model(data))
+                trainer = Trainer(data, spec, formulation, limits, weights[None], bar)
+                [[fit]] = fit_path(trainer, [formulation], self.tol, [folds], self._earlier_model(data))
                 model = fit.model()
                 if bar is not None:
                     bar.finish(model.gap.max(), len(model.support))
@@ -103,7 +103,8 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         """The data with the weights that bound the coefficients."""
         return data
 
-    def _calibration_rng(self) -> np.random.RandomState | None:
+    def _calibration_folds(self, data: Data, rows: HostArray, weights: HostArray) -> Folds | None:
+        """For a model of `rows`, which may repeat, that is fitted with `weights`."""
         return None
 
     def _backend(self, home: Backend) -> Backend:
@@ -118,20 +119,20 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         )
 
     def _checked_data(self, X: Any, y: Any, sample_weight: Any, backend: Backend, home: Backend) -> Data:
-        checked = validation.checked_features(X, backend, self)
+        checked = validation.checked_features(X, backend, self, self.kernel)
         n_samples = count_samples(checked)
         for name in "n_features_in_", "feature_names_in_":
             self.__dict__.pop(name, None)
-        if checked is X and not isinstance(X, list):  # An array, so there are no names to look for.
-            self.n_features_in_ = checked.shape[1]
-        elif not isinstance(checked, list):
+        self.shape_fit_ = tuple(getattr(checked, "shape", (n_samples,)))
+        if hasattr(X, "columns"):
             validate_data(self, X, "no_validation", skip_check_array=True)
+        elif len(self.shape_fit_) == 2:
+            self.n_features_in_ = self.shape_fit_[1]
         if self.kernel == "precomputed" and checked.shape[1] != n_samples:
             raise ValueError(
                 f"Precomputed matrix must be a square matrix, with a row and a column for each sample. X is "
                 f"{n_samples}x{checked.shape[1]}."
             )
-        self.shape_fit_ = (n_samples,) if isinstance(checked, list) else tuple(checked.shape)
         labels, targets, scheme = self._checked_targets(y, self.shape_fit_)
         weights = validation.checked_weights(sample_weight, n_samples)
         return Data(checked, labels, targets, weights, scheme, backend, home)
@@ -149,7 +150,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         if model.support.max() >= len(data.labels) or (data.labels[model.support] != classes).any():
             return None
         old, X = model.support_vectors, data.X
-        if old is None or isinstance(old, list) or isinstance(X, list):
+        if old is None or callable(model.kernel.name) or callable(self.kernel):
             return model
         new = X[model.support] if sp.issparse(X) else to_host(data.backend.take(X, model.support))
         old = old if sp.issparse(old) else to_host(old)
@@ -159,13 +160,16 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         """Set the fitted attributes, in the library and on the device of the training data."""
         self._model, self._predictors = model, {}  # type: Model, dict[Any, Predictor]
         vectors = model.support_vectors
-        self.support_ = home.array(model.support.astype(np.int32))
-        self.support_vectors_ = _public(np.empty((0, 0)) if vectors is None else vectors, home)
-        self.dual_coef_ = _public(sp.csr_array(model.dual_coef) if sp.issparse(vectors) else model.dual_coef, home)
-        self.intercept_ = home.array(model.intercept)
-        self.n_support_ = home.array(model.n_support.astype(np.int32))
-        self.kkt_gap_ = model.gap
-        self.n_iter_: Any = model.steps if model.scheme.n_classes > 1 else int(model.steps[0])
+        if callable(model.kernel.name):
+            self.support_vectors_ = take_samples(vectors, np.arange(len(model.support)))
+        else:
+            self.support_vectors_ = public(np.empty((0, 0)) if vectors is None else vectors, home)
+        self.support_ = public(model.support.astype(np.int32), home)
+        self.dual_coef_ = public(sp.csr_array(model.dual_coef) if sp.issparse(vectors) else model.dual_coef, home)
+        self.intercept_ = public(model.intercept, home)
+        self.n_support_ = public(model.n_support.astype(np.int32), home)
+        self.kkt_gap_ = model.gap.copy()
+        self.n_iter_: Any = model.steps.copy() if model.scheme.n_classes > 1 else int(model.steps[0])
         self.fit_status_ = int(model.status.any())
 
     # Using a fitted model
@@ -176,10 +180,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         check_is_fitted(self)
         if self._model.coef is None:
             raise AttributeError("coef_ is only available when using a linear kernel")
-        coef = _public(self._model.coef.copy(), backend_of(self.intercept_))
-        if sp.issparse(coef) or isinstance(coef, np.ndarray):  # Writing to it would change nothing.
-            (coef.data if sp.issparse(coef) else coef).flags.writeable = False
-        return coef
+        return public(self._model.coef, backend_of(self.intercept_))
 
     @contextmanager
     def _predicting(self, X: Any) -> Iterator[tuple[Predictor, Any]]:
@@ -196,11 +197,13 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         # For one row, arranging threads or a sparse form would take longer than the prediction.
         one_row = getattr(X, "shape", ())[:1] == (1,)
         with backend.running(0 if one_row else self.n_threads):
-            plain = (
-                type(X) is np.ndarray and X.shape[1:] == self.shape_fit_[1:] and not hasattr(self, "feature_names_in_")
-            )
-            checked = validation.checked_features(X, holder_of_queries(home, backend), self)
-            if not plain and len(self.shape_fit_) == 2:
+            kernel, has_names = self._model.kernel.name, hasattr(self, "feature_names_in_")
+            checked = validation.checked_features(X, holder_of_queries(home, backend), self, kernel)
+            if callable(kernel):  # It may take samples of any width, but columns must not change places.
+                needs_check = has_names and hasattr(X, "columns")
+            else:
+                needs_check = has_names or type(X) is not np.ndarray or X.shape[1:] != self.shape_fit_[1:]
+            if needs_check:
                 validate_data(self, X, "no_validation", reset=False, skip_check_array=True)
             if (key := (backend, home, one_row)) not in self._predictors:
                 self._predictors[key] = Predictor(self._model, backend, home, self._known_sums, sparsify=not one_row)
@@ -255,9 +258,16 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         return tags
 
 
-def _public(matrix: Any, home: Backend) -> Any:
-    if isinstance(matrix, list):
-        return matrix
-    if not sp.issparse(matrix):
-        return home.array(matrix)
-    return home.sparse_matrix(matrix if get_config()["sparse_interface"] == "sparray" else sp.csr_matrix(matrix))
+def public(matrix: Any, home: Backend) -> Any:
+    """A fitted attribute, through which the model cannot be changed: read-only in NumPy, and elsewhere a copy."""
+    if sp.issparse(matrix):
+        kind = sp.csr_array if get_config()["sparse_interface"] == "sparray" else sp.csr_matrix
+        matrix = kind(matrix, copy=True)
+        matrix.data.flags.writeable = False
+        return home.sparse_matrix(matrix)
+    array = home.array(matrix)
+    if not isinstance(array, np.ndarray):
+        return home.xp.asarray(array, device=home.device, copy=True)
+    array = array.view()
+    array.flags.writeable = False
+    return array

@@ -15,6 +15,7 @@ from svm_xp.backends import Array, Backend, HostArray, memory
 from svm_xp.estimators import validation
 from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.parameters import wants_probabilities
+from svm_xp.problems.calibration import Folds
 from svm_xp.problems.model import Model
 from svm_xp.problems.predictor import Predictor
 from svm_xp.problems.scheme import Scheme
@@ -53,7 +54,10 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         breaks_ties = self._breaks_ties()
         with self._predicting(X) as (predictor, checked):
             if breaks_ties:
-                winners = predictor.evaluate(checked, lambda values: self._winners(predictor, values))
+                xp = predictor.backend.xp
+                winners = predictor.evaluate(
+                    checked, lambda values: xp.argmax(predictor.decider.class_scores(values), axis=1)
+                )
             else:
                 winners = predictor.winners(checked)
             return _labels_for(self._results_backend(predictor), self._classes[winners])
@@ -81,7 +85,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
     @available_if(_gives_probabilities)
     def predict_proba(self, X: Any) -> Any:
-        """Estimate the probability of each class. The largest is always the predicted class.
+        """Estimate the probability of each class. Near a boundary, the largest may not be that of `predict`.
 
         Parameters
         ----------
@@ -145,15 +149,10 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")
         return self.break_ties and self.__sklearn_is_fitted__() and self._model.scheme.is_pairwise
 
-    def _winners(self, predictor: Predictor, values: Array) -> Array:
-        if self._breaks_ties():
-            return predictor.backend.xp.argmax(predictor.decider.class_scores(values), axis=1)
-        return predictor.decider.winners(values)
-
     def _probabilities(self, predictor: Predictor, values: Array) -> Array:
         if self._model.calibration is None:
             raise NotFittedError("predict_proba is not available when fitted with probability=False. Fit again.")
-        return predictor.decider.probabilities(values, self._winners(predictor, values), self._model)
+        return predictor.decider.probabilities(values, self._model)
 
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
         self._classes, labels = validation.encoded_labels(validation.checked_column(y, shape[0], self))
@@ -204,12 +203,15 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
     def _check_class_totals(self, totals: HostArray) -> None:
         """Refuse total weights of the classes that leave no feasible point."""
 
-    def _calibration_rng(self) -> np.random.RandomState | None:
-        return check_random_state(self.random_state or 0) if wants_probabilities(self) else None
+    def _calibration_folds(self, data: Data, rows: HostArray, weights: HostArray) -> Folds | None:
+        if not wants_probabilities(self):
+            return None
+        rng = check_random_state(self.random_state or 0)
+        return Folds.draw(rows[weights[rows] > 0], data.labels, data.weights, rng)
 
     def _adopt(self, model: Model, home: Backend) -> None:
         super()._adopt(model, home)
-        self.classes_ = _labels_for(home, self._classes)
+        self.classes_ = _labels_for(home, self._classes.copy())
 
 
 def _labels_for(home: Backend, labels: HostArray) -> Any:

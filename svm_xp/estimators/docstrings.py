@@ -11,7 +11,7 @@ C : float, default=1.0
     The cost of an error. A larger one fits the training data more closely.""",
     "kernel": """
 kernel : {"rbf", "linear", "poly", "sigmoid", "laplacian", "precomputed"} or callable, default="rbf"
-    A callable is given two sets of samples, a tile at a time, and returns their kernel matrix.
+    A callable is given two sets of rows of your own X, a tile at a time, and returns their kernel matrix.
 degree : int, default=3
     The degree of "poly".
 coef0 : float, default=0.0
@@ -19,7 +19,8 @@ coef0 : float, default=0.0
     "gamma": """
 gamma : {"scale", "auto"} or float, default="scale"
     The kernel's coefficient. "scale" is `1 / (n_features * X.var())`, with samples counted by their
-    weights, and "auto" is `1 / n_features`.""",
+    weights, and for "laplacian" the mean absolute deviation in place of the variance. "auto" is
+    `1 / n_features`.""",
     "solver": """
 tol : float, default=1e-3
     On convergence the KKT gap, recomputed in float64, is at most `2 * tol` in every problem.

@@ -1,14 +1,16 @@
 """Build scikit-learn's estimator from a fitted model. Only this module knows its private attributes."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 from sklearn import svm
 
-from svm_xp.backends import to_host
+from svm_xp.backends import backend_of, to_host
 from svm_xp.estimators.parameters import wants_probabilities
 from svm_xp.estimators.validation import on_host
+from svm_xp.kernels.samples import moved_samples, take_samples
 from svm_xp.problems.model import Model
 
 
@@ -21,13 +23,12 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
     exported.set_params(kernel=kernel.name, degree=kernel.degree, coef0=kernel.coef0)
 
     vectors, support, shape = model.support_vectors, model.support, estimator.shape_fit_
-    if vectors is not None and not isinstance(vectors, list):
-        vectors = _libsvm_csr(vectors) if sp.issparse(vectors) else np.array(to_host(vectors), np.float64, order="C")
     if callable(kernel.name):  # It will be called on the training data, of which we have the vectors.
-        exported._BaseLibSVM__Xfit = vectors
         support, shape = np.arange(len(support)), (len(support), *shape[1:])
+        exported._BaseLibSVM__Xfit = take_samples(moved_samples(vectors, backend_of(None)), support)
     if vectors is None or callable(kernel.name):
         vectors = np.empty((0, 0))
+    vectors = _libsvm_csr(vectors) if sp.issparse(vectors) else np.array(to_host(vectors), np.float64, order="C")
     dual_coef = model.dual_coef.copy()
     if sp.issparse(vectors):  # LIBSVM reads this matrix's data as a dense table, zeros included.
         height, width = dual_coef.shape
@@ -54,7 +55,7 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
     )
     for name in "n_features_in_", "feature_names_in_", "class_weight_", "offset_":
         if hasattr(estimator, name):
-            setattr(exported, name, on_host(getattr(estimator, name)))
+            setattr(exported, name, copy.copy(on_host(getattr(estimator, name))))
     if n_classes > 1:
         exported.classes_ = estimator._classes.copy()
     return exported

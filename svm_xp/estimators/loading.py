@@ -30,18 +30,18 @@ def load(path: str | os.PathLike[str]) -> Any:
     Raises
     ------
     ValueError
-        If the file is truncated, is not a model, is inconsistent, or is from a newer release.
+        If the file is truncated or damaged, is not a model, is inconsistent, or is from a newer release.
     """
-    header, arrays = archive.read(path)
-    try:
-        check_format(header)
-        state = archive.decode(header, arrays)
-        estimator = ESTIMATORS[state["estimator"]](**state["params"])
-        estimator._restore(state["fitted"])
-    except ModelFileError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise ModelFileError(
-            f"{path} is inconsistent: a part is missing or malformed ({error!r}). Save it again from its source."
-        ) from error
+    with archive.opened(path) as (header, read_array):
+        try:
+            check_format(header)
+            state = archive.decode(header, read_array)
+            estimator = ESTIMATORS[state["estimator"]](**state["params"])
+            estimator._restore(state["fitted"])
+        except (ModelFileError, MemoryError):
+            raise
+        except Exception as error:
+            raise ModelFileError(
+                f"{path} is inconsistent: a part is missing or malformed ({error!r}). Save it again from its source."
+            ) from error
     return estimator

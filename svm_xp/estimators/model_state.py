@@ -6,9 +6,10 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.base import is_classifier
 
-from svm_xp.backends import to_host
+from svm_xp.backends import backend_of, to_host
 from svm_xp.estimators.archive import ModelFileError
 from svm_xp.kernels import KERNEL_NAMES, KernelSpec
+from svm_xp.kernels.samples import moved_samples
 from svm_xp.problems.model import Model
 from svm_xp.problems.scheme import Scheme
 
@@ -16,14 +17,14 @@ ARRAYS = "support", "n_support", "dual_coef", "intercept", "gap", "steps", "stat
 
 
 def describe(estimator: Any, model: Model) -> dict[str, Any]:
-    kernel = model.kernel
+    kernel, vectors = model.kernel, model.support_vectors
     return {name: getattr(model, name) for name in ARRAYS} | {
         "kernel": kernel.name,
         "gamma": kernel.gamma,
         "degree": kernel.degree,
         "coef0": kernel.coef0,
         "one_vs_rest": model.scheme.one_vs_rest,
-        "support_vectors": _plain(model.support_vectors),
+        "support_vectors": moved_samples(vectors, backend_of(None)) if callable(kernel.name) else _plain(vectors),
         "coef": _plain(model.coef),
         "shape_fit": list(estimator.shape_fit_),
         "feature_names": getattr(estimator, "feature_names_in_", None),
@@ -64,7 +65,7 @@ def _plain(matrix: Any) -> Any:
             "indptr": matrix.indptr,
             "shape": list(matrix.shape),
         }
-    return matrix if matrix is None or isinstance(matrix, list) else to_host(matrix).astype(np.float64, copy=False)
+    return matrix if matrix is None else to_host(matrix).astype(np.float64, copy=False)
 
 
 def _matrix(plain: Any) -> Any:
@@ -88,12 +89,13 @@ def _check(model: Model, shape: tuple[int, ...]) -> None:
         "steps": ((scheme.n_machines,), "i"),
         "status": ((scheme.n_machines,), "i"),
     }
-    if name != "precomputed" and not isinstance(model.support_vectors, list):
+    if name != "precomputed" and not callable(name):
         expected["support_vectors"] = (n_vectors, shape[1]), "f"
     if name == "linear" or model.coef is not None:
         expected["coef"] = (scheme.n_machines, shape[1]), "f"
     if model.calibration is not None:
-        expected["calibration"] = (scheme.n_machines, 2), "f"
+        has_rivals = scheme.one_vs_rest and model.calibration.shape[1:] != (2,)
+        expected["calibration"] = (scheme.n_machines, 3 + scheme.n_machines if has_rivals else 2), "f"
     for field, (wanted, kind) in expected.items():
         array = getattr(model, field)
         _require(array.shape == wanted, f"{field} has shape {array.shape}, not {wanted}")

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import OutlierMixin
 
 from svm_xp.backends import Backend, HostArray
-from svm_xp.estimators.base import BaseSVM
+from svm_xp.estimators.base import BaseSVM, public
 from svm_xp.estimators.docstrings import with_shared_docs
 from svm_xp.estimators.parameters import store_parameters
 from svm_xp.problems.formulations import Formulation, OneClass
@@ -133,4 +133,4 @@ class OneClassSVM(OutlierMixin, BaseSVM):
 
     def _adopt(self, model: Model, home: Backend) -> None:
         super()._adopt(model, home)
-        self.offset_ = home.array(-model.intercept)
+        self.offset_ = public(-model.intercept, home)

@@ -1,6 +1,8 @@
 """The course of a search: lay out the grid, share it among jobs, rank the cells, refit the best."""
 
 import time
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -8,9 +10,11 @@ from typing import Any, ClassVar, Self
 import joblib
 import numpy as np
 import scipy.sparse as sp
+from joblib.parallel import get_active_backend
 from scipy.stats import rankdata
 from sklearn import get_config
 from sklearn.base import is_classifier
+from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import ParameterGrid, check_cv
 from sklearn.utils import Tags
@@ -35,6 +39,25 @@ RESULTS = "best_params_", "best_score_", "best_index_", "cv_results_", "n_splits
 
 def geometric_grid(middle: float, count: int) -> list[float]:
     return [middle * GRID_FACTOR ** (step - count // 2) for step in range(count)]
+
+
+def _report_failures(cells: list[Cell]) -> None:
+    """As GridSearchCV does: a warning for the cells that score NaN, or an error if no fit succeeded."""
+    fit_errors = Counter(cell.fit_error for cell in cells if cell.fit_error)
+    score_errors = Counter(cell.score_error for cell in cells if cell.score_error)
+
+    def listed(errors: Counter[str]) -> str:
+        return "".join(f"\n{count} with {error}" for error, count in errors.most_common(5))
+
+    if fit_errors.total() == len(cells):
+        raise ValueError(f"All the {len(cells)} fits failed:{listed(fit_errors)}")
+    if fit_errors.total() + score_errors.total() == len(cells):
+        raise ValueError(f"Scoring failed for every fit:{listed(score_errors)}")
+    if fit_errors:
+        message = f"{fit_errors.total()} fits failed out of a total of {len(cells)}, and score NaN:{listed(fit_errors)}"
+        warnings.warn(message, FitFailedWarning, stacklevel=4)
+    if score_errors:
+        warnings.warn(f"Scoring failed, and gives NaN:{listed(score_errors)}", UserWarning, stacklevel=4)
 
 
 class BaseSearch(Storable):
@@ -103,8 +126,10 @@ class BaseSearch(Storable):
             axes = self._axes(data)
         host_y = validation.host_array(y).reshape(-1)
         splits = self._splits(X if hasattr(X, "iloc") else data.X, host_y, groups)
-        job = Job(self._template(), X, host_y, validation.on_host(sample_weight), splits, scorer, axes, deadline)
+        given_y = y if hasattr(y, "to_numpy") else host_y  # A scorer may read its index.
+        job = Job(self._template(), X, given_y, validation.on_host(sample_weight), splits, scorer, axes, deadline)
         cells = self._run(job)
+        _report_failures(cells)
         self._tabulate(axes, cells, len(splits))
         status, gap = (np.concatenate([getattr(cell, name) for cell in cells]) for name in ("status", "gap"))
         warn_unless_converged(status, gap, template.tol)
@@ -165,7 +190,8 @@ class BaseSearch(Storable):
             if n_tasks == 1:
                 return job.run(parts, bar.update)
             cells = []
-            parallel = Parallel(self.n_jobs, batch_size=1, return_as="generator")
+            as_they_end = get_active_backend()[0].supports_return_generator
+            parallel = Parallel(self.n_jobs, batch_size=1, return_as="generator" if as_they_end else "list")
             for done in parallel(delayed(job.run)(parts[task::n_tasks]) for task in range(n_tasks)):
                 cells += done
                 bar.update(len(done))

@@ -5,9 +5,9 @@ import inspect
 import math
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ from sklearn.model_selection import ParameterGrid
 from svm_xp.backends import HostArray, backend_of
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.points import spans
+from svm_xp.kernels.samples import take_samples
 from svm_xp.problems.held_out import HeldOutSums
+from svm_xp.problems.model import Model
 from svm_xp.problems.trainer import Data, Trainer
 from svm_xp.problems.training import fit_path
 from svm_xp.solver import Limits
@@ -28,6 +30,8 @@ from svm_xp.solver import Limits
 MAX_COEFFICIENTS = 2**24
 # Smaller batches spend their time in Python, where threads only take turns.
 MIN_ROWS_SIDE_BY_SIDE = 1000
+# These end the whole search. Any other error costs only its cell.
+FATAL = CancelledError, MemoryError
 
 
 class Part(NamedTuple):
@@ -39,9 +43,10 @@ class FoldBatch(NamedTuple):
     """Folds that are solved together, along the whole path of one gamma."""
 
     template: Any
-    spec: KernelSpec
+    spec: KernelSpec | None  # None if working it out fails.
     gamma: int
     folds: list[int]
+    places: list[dict[str, int]]
 
 
 class Cell(NamedTuple):
@@ -54,6 +59,18 @@ class Cell(NamedTuple):
     score_time: float
     status: HostArray
     gap: HostArray
+    fit_error: str = ""
+    score_error: str = ""
+
+
+class ProcessLock:
+    """A lock that can be sent to another process, which gets a new one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessLock, ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,31 +79,31 @@ class Job:
 
     template: Any
     X: Any
-    y: HostArray
+    y: Any
     sample_weight: Any
     splits: list[tuple[HostArray, HostArray]]
     scorer: Callable[..., float]
     axes: dict[str, list[Any]]
     deadline: float | None  # On the clock of `time.time`.
+    scoring: ProcessLock = field(default_factory=ProcessLock)
 
     def run(self, parts: list[Part], on_cell: Callable[[], Any] = lambda: None) -> list[Cell]:
         template, home = copy.copy(self.template), backend_of(self.X)
         template.max_time = None if self.deadline is None else self.deadline - time.time()
         backend = template._backend(home)
-        limits, config, scoring = template._limits(backend), get_config(), threading.Lock()
+        limits, config = template._limits(backend), get_config()
         with backend.running(template.n_threads):
             data = template._checked_data(self.X, self.y, self.sample_weight, backend, home)
             batches = [batch for part in parts for batch in self._batches(template, data, part)]
-            batches.sort(key=lambda batch: -batch.spec.gamma)  # The slowest first, so that threads end together.
+            batches.sort(key=lambda batch: -getattr(batch.spec, "gamma", 0))  # The slowest first, to end together.
             at_once = min(len(batches), _room_for_batches(template, data, limits))
             limits = replace(limits, budget=limits.budget.split(at_once))
 
             def run_batch(batch: FoldBatch) -> list[Cell]:
-                cells = []
                 with config_context(**config | {"enable_metadata_routing": False}):
-                    for cell in self._run_batch(batch, data, limits, scoring):
-                        cells.append(cell)
-                        on_cell()
+                    cells = self._run_or_split(batch, data, limits)
+                for _ in cells:
+                    on_cell()
                 return cells
 
             return [cell for cells in backend.map_jobs(run_batch, batches, at_once) for cell in cells]
@@ -102,25 +119,54 @@ class Job:
         """Folds share kernel values, unless each has a gamma of its own from "scale"."""
         template = copy.copy(template)
         template.gamma = self.axes.get("gamma", ["scale"])[part.gamma]
-        folds_by_kernel: dict[KernelSpec, list[int]] = defaultdict(list)
+        by_gamma: dict[float, FoldBatch] = {}
         for fold in part.folds.tolist():
-            folds_by_kernel[template._kernel_spec(self._training_data(data, fold))].append(fold)
+            try:
+                spec = template._kernel_spec(self._training_data(data, fold))
+            except ValueError:  # Its batch will meet the error again, and report it.
+                yield FoldBatch(template, None, part.gamma, [fold], self._places)
+            else:
+                batch = by_gamma.setdefault(spec.gamma, FoldBatch(template, spec, part.gamma, [], self._places))
+                batch.folds.append(fold)
         size = MAX_COEFFICIENTS // (len(self._places) * data.scheme.n_slots * len(data.labels))
-        for spec, folds in folds_by_kernel.items():
-            for some in spans(len(folds), size):
-                own = copy.copy(template)
-                if "random_state" in vars(own):  # Batches must not race for a generator's numbers.
-                    own.random_state = copy.deepcopy(own.random_state)
-                yield FoldBatch(own, spec, part.gamma, folds[some])
+        for batch in by_gamma.values():
+            yield from (batch._replace(folds=batch.folds[some]) for some in spans(len(batch.folds), size))
 
-    def _run_batch(self, batch: FoldBatch, data: Data, limits: Limits, scoring: Any) -> Iterator[Cell]:
-        template, started = batch.template, time.perf_counter()
-        settings = [{name: self.axes[name][index] for name, index in place.items()} for place in self._places]
+    def _run_or_split(self, batch: FoldBatch, data: Data, limits: Limits) -> list[Cell]:
+        """If a batch fails, its folds and then their cells are tried alone, so that only those that must fail do."""
+        try:
+            return list(self._run_batch(batch, data, limits))
+        except FATAL:
+            raise
+        except Exception as error:
+            failure = describe_error(error)
+        if len(batch.folds) > 1:
+            smaller = [batch._replace(folds=[fold]) for fold in batch.folds]
+        elif len(batch.places) > 1:
+            smaller = [batch._replace(places=[place]) for place in batch.places]
+        else:
+            place, nothing = batch.places[0] | {"gamma": batch.gamma}, np.zeros(0, int)
+            return [Cell(place, batch.folds[0], math.nan, 0.0, 0.0, nothing, nothing, fit_error=failure)]
+        return [cell for each in smaller for cell in self._run_or_split(each, data, limits)]
+
+    def _run_batch(self, batch: FoldBatch, data: Data, limits: Limits) -> Iterator[Cell]:
+        started = time.perf_counter()
+        # Each fold has an estimator of its own, and so the same state of a random generator, as in GridSearchCV.
+        estimators = [copy.copy(batch.template) for _ in batch.folds]
+        weightings, calibration_folds = [], []
+        for estimator, fold in zip(estimators, batch.folds, strict=True):
+            if "random_state" in vars(estimator):
+                estimator.random_state = copy.deepcopy(estimator.random_state)
+            weightings.append(estimator._weighted(self._training_data(data, fold)).weights)
+            calibration_folds.append(estimator._calibration_folds(data, self.splits[fold][0], weightings[-1]))
+        template = estimators[0]
+        spec = batch.spec or template._kernel_spec(self._training_data(data, batch.folds[0]))
+
+        settings = [{name: self.axes[name][index] for name, index in place.items()} for place in batch.places]
         path = [replace(template._formulation(), **setting) for setting in settings]
-        weightings = np.array([template._weighted(self._training_data(data, fold)).weights for fold in batch.folds])
-        trainer = Trainer(data, batch.spec, path[0], limits, weightings)
+        trainer = Trainer(data, spec, path[0], limits, np.array(weightings))
         held_out = HeldOutSums(trainer, [self.splits[fold][1] for fold in batch.folds], len(path), template.tol)
-        grid = fit_path(trainer, path, template.tol, template._calibration_rng, on_solved=held_out.read_gradients)
+        grid = fit_path(trainer, path, template.tol, calibration_folds, on_solved=held_out.read_gradients)
         fit_time = (time.perf_counter() - started) / (len(path) * len(weightings))
 
         # scikit-learn's scorers ask about the held-out rows as they are. Another may ask about anything.
@@ -129,31 +175,55 @@ class Job:
             started, fits = time.perf_counter(), [step[weighting] for step in grid]
             sums = held_out.complete(weighting, fits) if is_plain else [None] * len(fits)
             shared_time = (time.perf_counter() - started) / len(fits)
-            for place, setting, fit, known_sums in zip(self._places, settings, fits, sums, strict=True):
-                estimator = template._for_scorers(fit.model(), known_sums)
+            for place, setting, fit, known_sums in zip(batch.places, settings, fits, sums, strict=True):
+                estimator = self._as_fitted_on(fold, estimators[weighting], fit.model(), known_sums)
                 vars(estimator).update(setting)
-                with scoring:  # A scorer need not be safe for threads.
+                with self.scoring.lock:  # A scorer need not be safe for threads.
                     started = time.perf_counter()
-                    score = self._score(estimator, data, fold)
-                times = fit_time, shared_time + time.perf_counter() - started
-                yield Cell(place | {"gamma": batch.gamma}, fold, score, *times, fit.machines.status, fit.machines.gap)
+                    score, error = self._score(estimator, data, fold)
+                times, machines = (fit_time, shared_time + time.perf_counter() - started), fit.machines
+                yield Cell(
+                    place | {"gamma": batch.gamma}, fold, score, *times, machines.status, machines.gap, "", error
+                )
+
+    def _as_fitted_on(self, fold: int, estimator: Any, model: Model, known_sums: HostArray | None) -> Any:
+        """The estimator as if it had seen only the fold's training rows: `support_` counts among those."""
+        train, shape = self.splits[fold][0], estimator.shape_fit_
+        place = np.empty(shape[0], int)
+        place[train[::-1]] = np.arange(len(train))[::-1]
+        fitted = estimator._for_scorers(replace(model, support=place[model.support]), known_sums)
+        fitted.shape_fit_ = len(train), *shape[1:]
+        if model.kernel.name == "precomputed":
+            fitted.shape_fit_, fitted.n_features_in_ = (len(train), len(train)), len(train)
+            vars(fitted).pop("feature_names_in_", None)
+        return fitted
 
     def _training_data(self, data: Data, fold: int) -> Data:
         return replace(data, weights=data.weights * np.bincount(self.splits[fold][0], minlength=len(data.weights)))
 
-    def _score(self, estimator: Any, data: Data, fold: int) -> float:
-        rows, X = self.splits[fold][1], data.X
-        if hasattr(estimator, "feature_names_in_"):
-            held_out = self.X.iloc[rows] if hasattr(self.X, "iloc") else self.X[rows]
-        elif isinstance(X, list):
-            held_out = [X[row] for row in rows]
+    def _score(self, estimator: Any, data: Data, fold: int) -> tuple[float, str]:
+        """The scorer gets the held-out rows as the caller holds them. If it fails, the score is NaN, with the error."""
+        train, test = self.splits[fold]
+        if estimator.kernel == "precomputed":
+            backend = data.backend
+            X = data.home.array(backend.pick(data.X, backend.array(test[:, None]), backend.array(train[None, :])))
         else:
-            held_out = (
-                data.home.sparse_matrix(X[rows]) if sp.issparse(X) else data.home.array(data.backend.take(X, rows))
-            )
-        weighted = self.sample_weight is not None and _takes_weights(self.scorer)
-        options = {"sample_weight": data.weights[rows]} if weighted else {}
-        return float(self.scorer(estimator, held_out, self.y[rows], **options))
+            X = take_samples(self.X if hasattr(self.X, "__len__") or hasattr(self.X, "shape") else data.X, test)
+        options = {}
+        if self.sample_weight is not None and _takes_weights(self.scorer):
+            is_series = hasattr(self.sample_weight, "iloc")
+            options["sample_weight"] = take_samples(self.sample_weight if is_series else data.weights, test)
+        try:
+            score = self.scorer(estimator, X, take_samples(self.y, test), **options)
+        except FATAL:
+            raise
+        except Exception as error:
+            return math.nan, describe_error(error)
+        return float(score), ""
+
+
+def describe_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def _room_for_batches(template: Any, data: Data, limits: Limits) -> int:

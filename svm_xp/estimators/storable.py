@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from svm_xp.estimators import archive
 from svm_xp.estimators.validation import on_host
 
-FORMAT = 1
+FORMAT = 2
 # The attributes that `_restore` sets again.
 LEARNT = frozenset(
     """_model _predictors _classes classes_ class_weight_ support_ support_vectors_ n_support_ dual_coef_

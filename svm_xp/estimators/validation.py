@@ -1,7 +1,7 @@
 """Check the caller's data, and bring it to a form that the layers below take. Nothing is modified."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import array_api_compat as compat
@@ -11,17 +11,24 @@ from sklearn.utils import check_array, column_or_1d
 
 from svm_xp.backends import Backend, HostArray, backend_of, is_device_array, to_host
 from svm_xp.kernels.points import spans
+from svm_xp.kernels.samples import count_samples
 
 
-def checked_features(X: Any, backend: Backend, estimator: Any) -> Any:
-    """A real matrix on `backend` in its own dtype, a canonical CSR array, or a list of objects."""
-    if callable(estimator.kernel) and _holds_objects(X):
-        if not len(X):
+def checked_features(X: Any, backend: Backend, estimator: Any, kernel: Any) -> Any:
+    """A real matrix on `backend` in its own dtype, or a canonical CSR array. For a callable kernel, `X` itself."""
+    if callable(kernel):
+        if isinstance(X, str | bytes | Mapping | Set) or getattr(X, "shape", hasattr(X, "__len__")) in ((), False):
+            raise ValueError(
+                f"X is a {type(X).__name__}. It must be a sequence of samples, such as a list or an array."
+            )
+        if not count_samples(X):
             raise ValueError("X is empty: it has 0 samples, and at least 1 is required.")
-        return list(X.to_numpy() if hasattr(X, "to_numpy") else X)
+        return X
     if type(X).__module__.startswith("cupyx.scipy.sparse"):
         X = X.get()
     if sp.issparse(X):
+        if kernel == "precomputed":
+            raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
         X = _canonical_csr(X, estimator)
         _check_finite(X.data[:, None], backend_of(None))
         return X
@@ -44,23 +51,10 @@ def checked_features(X: Any, backend: Backend, estimator: Any) -> Any:
     return X
 
 
-def _holds_objects(X: Any) -> bool:
-    """Whether the samples are something else than rows of numbers, such as strings or graphs."""
-    if sp.issparse(X) or is_device_array(X) or not hasattr(X, "__len__") or hasattr(X, "nnz"):
-        return False
-    try:
-        return np.asarray(X, dtype=np.float64).ndim != 2
-    except (TypeError, ValueError):
-        return True
-
-
 def _canonical_csr(X: Any, estimator: Any) -> Any:
-    if estimator.kernel == "precomputed":
-        raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
     if X.ndim != 2 or 0 in X.shape or X.dtype.kind == "c":
         check_array(X, accept_sparse=True, estimator=estimator)  # It has the words for these.
-    # A callable gets the caller's kind, for which `*` means what it expects.
-    X = sp.csr_matrix(X) if sp.isspmatrix(X) and callable(estimator.kernel) else sp.csr_array(X)
+    X = sp.csr_array(X)
     if not X.has_canonical_format:
         X = X.copy()  # It may share the caller's arrays.
         X.sum_duplicates()

@@ -36,6 +36,7 @@ class Kernel(ABC):
     entry_nanoseconds: float  # The modelled cost of an entry.
     stacked_width = 0  # The numbers in a point, if `fill` takes stacks of them.
     may_use_float32 = True
+    entry_error = 0.0  # Beyond rounding, as a share of `noise[i] * noise[j]`.
     is_local = False  # Whether an entry measures how close two rows are.
 
     @property

@@ -93,7 +93,8 @@ class Gram(ABC):
 
     @property
     def eps(self) -> float:
-        return self.backend.eps if self.is_precise else float(np.finfo(np.float32).eps)
+        rounding = self.backend.eps if self.is_precise else float(np.finfo(np.float32).eps)
+        return max(rounding, self.kernel.entry_error)
 
     def promote(self) -> None:
         """Serve entries in full precision from now on."""

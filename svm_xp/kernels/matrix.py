@@ -42,7 +42,7 @@ class MatrixGram(CachedGram):
     def _served(self) -> tuple[Kernel, Points]:
         if self._stored is None or self.kernel.entry_nanoseconds < PICKING_NANOSECONDS:
             return super()._served()
-        return PrecomputedKernel(self.backend, training=True), self._stored
+        return PrecomputedKernel(self.backend), self._stored
 
     def product(self, layouts: HostArray, positions: HostArray, changes: HostArray) -> Array:
         backend, rows = self.backend, self.layouts.rows[0]

@@ -180,10 +180,6 @@ class IndexPoints:
 Points: TypeAlias = Any  # One of the classes above. Both sides of a comparison have the same one.
 
 
-def count_samples(X: Any) -> int:
-    return len(X) if isinstance(X, list) else int(X.shape[0])
-
-
 def spans(total: int, longest: int, multiple_of: int = 1) -> list[slice]:
     """Cut `range(total)` evenly into slices of at most `longest`, in number a multiple if it can."""
     if total <= longest and multiple_of == 1:

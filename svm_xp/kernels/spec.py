@@ -29,7 +29,6 @@ class KernelSpec:
     def bind(
         self,
         backend: Backend,
-        home: Backend,
         X: Any,
         rows: HostArray,
         *,
@@ -37,15 +36,15 @@ class KernelSpec:
         zero_sum: bool,
         sparsify: bool = True,
     ) -> formulas.Kernel:
-        """Set the kernel up for `X[rows]`. A callable is handed arrays of `home`.
+        """Set the kernel up for `X[rows]`.
 
         `zero_sum` says that the coefficients will sum to zero. Moving the origin then changes
         only the intercept of a linear model. `sparsify` lets dense data of mostly zeros become sparse.
         """
         if callable(self.name):
-            return CallableKernel(backend, home, self.name, training=training)
+            return CallableKernel(backend, self.name, training=training)
         if self.name == "precomputed":
-            return PrecomputedKernel(backend, training=training)
+            return PrecomputedKernel(backend, X if training else None)
         centred = self.name in ("rbf", "laplacian") or (self.name == "linear" and zero_sum)
         frame = Frame(backend, X, rows, centred=centred, sparsify=sparsify and self.name != "laplacian")
         return FORMULAS[self.name](frame, self.gamma, self.degree, self.coef0)

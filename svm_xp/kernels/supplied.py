@@ -1,39 +1,43 @@
 """Kernels that the caller supplies, as a matrix or as a function."""
 
+import itertools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from svm_xp.backends import Array, Backend, DType, HostArray, to_host
+from svm_xp.backends import Array, Backend, DType, HostArray, is_device_array, to_host
 from svm_xp.kernels.formulas import Embedding, Kernel
 from svm_xp.kernels.points import IndexPoints, spans
+from svm_xp.kernels.samples import take_samples
+
+# `K[i, j] - K[j, i]` as a share of the largest entry. The first is float64's rounding, and is ignored. Up to the
+# second, as from float32, the solver treats it as an error of the entries. Beyond, the matrix is no kernel.
+NEGLIGIBLE_ASYMMETRY, MAX_ASYMMETRY = 1e-14, 1e-4
 
 
-class SuppliedKernel(Kernel):
-    """Nothing is known of the entries' range or rounding, so they stay in full precision."""
-
-    may_use_float32 = False
-
-    def __init__(self, backend: Backend, *, training: bool) -> None:
-        self.backend, self.training = backend, training
-
-    def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
-        points = IndexPoints(X, rows, dtype)
-        size = np.ones(len(rows))
-        if self.training:  # The diagonal bounds the other entries of a positive definite kernel.
-            for part in spans(len(rows), 128):
-                block = to_host(self.entries(points.span(part), points.span(part)))
-                size[part] = np.sqrt(np.abs(block.diagonal()))
-        return Embedding(points, size, size)
-
-
-class PrecomputedKernel(SuppliedKernel):
+class PrecomputedKernel(Kernel):
     """Left points are rows of a matrix of kernel values, and right points are its columns."""
 
     entry_nanoseconds = 4.0
+    may_use_float32 = False  # Nothing is known of the entries' range.
+
+    def __init__(self, backend: Backend, matrix: Array = None, name: str = "X") -> None:
+        """`matrix` is the square one of a fit."""
+        self.backend, self._size = backend, None
+        if matrix is None:
+            return
+        self._size = np.sqrt(np.abs(to_host(backend.xp.linalg.diagonal(matrix)).astype(np.float64)))
+        asymmetry, largest = checked_asymmetry(matrix, backend, name)
+        if asymmetry > NEGLIGIBLE_ASYMMETRY:
+            self.entry_error, self._size = asymmetry, np.full_like(self._size, math.sqrt(largest))
+
+    def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
+        # The diagonal bounds the other entries of a positive definite kernel.
+        size = np.ones(len(rows)) if self._size is None else self._size[rows]
+        return Embedding(IndexPoints(X, rows, dtype), size, size)
 
     def fill(self, left: IndexPoints, right: IndexPoints, out: Array) -> None:
         backend = self.backend
@@ -41,33 +45,98 @@ class PrecomputedKernel(SuppliedKernel):
         out[...] = backend.array(entries, out.dtype)
 
 
-class CallableKernel(SuppliedKernel):
-    """`function(A, B)` on tiles, in the library of the caller's arrays, by one thread at a time."""
+class CallableKernel(Kernel):
+    """`function(A, B)` on tiles of the caller's own samples, by one thread at a time."""
 
     entry_nanoseconds = 10.0
+    may_use_float32 = False
 
-    def __init__(self, backend: Backend, home: Backend, function: Callable[..., Any], *, training: bool):
-        super().__init__(backend, training=training)
-        self.home, self.function, self.lock = home, function, threading.Lock()
+    def __init__(self, backend: Backend, function: Callable[..., Any], *, training: bool):
+        self.backend, self.function, self.training, self.lock = backend, function, training, threading.Lock()
+        self.name = f"The matrix from kernel={function!r}"
+
+    def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
+        points, size = IndexPoints(X, rows, dtype), np.ones(len(rows))
+        if self.training:
+            for band in _mixed_bands(len(rows), 128):
+                own = points.take(band)
+                block = self.entries(own, own)
+                checked_asymmetry(block, self.backend, self.name)
+                size[band] = np.sqrt(np.abs(to_host(block).diagonal()))
+        return Embedding(points, size, size)
 
     def fill(self, left: IndexPoints, right: IndexPoints, out: Array) -> None:
+        A = take_samples(left.source, left.rows)
         with self.lock:
-            entries = self.function(self._own_rows(left), self._own_rows(right))
-        if hasattr(entries, "toarray"):
-            entries = entries.toarray()
-        if isinstance(entries, list | tuple | np.matrix) or not hasattr(entries, "device"):
-            entries = np.asarray(entries, dtype=np.float64)
+            entries = self.function(A, A if right is left else take_samples(right.source, right.rows))
+        entries = entries.toarray() if hasattr(entries, "toarray") else entries
+        entries = entries if is_device_array(entries) else np.asarray(entries, dtype=np.float64)
         if tuple(entries.shape) != tuple(out.shape):
             raise ValueError(
                 f"kernel={self.function!r} returned shape {tuple(entries.shape)} for {len(left)} and "
                 f"{len(right)} rows. It must return a value for each pair: shape {tuple(out.shape)}."
             )
         out[...] = self.backend.array(entries, out.dtype)
+        if not to_host(self.backend.xp.all(self.backend.xp.isfinite(out))):
+            values = to_host(out)
+            i, j = np.argwhere(~np.isfinite(values))[0]
+            raise ValueError(
+                f"kernel={self.function!r} returned {'NaN' if np.isnan(values[i, j]) else 'infinity'} for row "
+                f"{left.rows[i]} of X and {f'row {right.rows[j]}' if self.training else 'a support vector'}, which "
+                "is not finite. Make it return a finite number for every pair, or drop such rows."
+            )
 
-    def _own_rows(self, points: IndexPoints) -> Any:
-        source = points.source
-        if isinstance(source, list):
-            return [source[row] for row in points.rows]
-        if sp.issparse(source):
-            return self.home.sparse_matrix(source[points.rows])
-        return self.home.array(self.backend.take(source, points.rows))
+    def tabulate(self, X: Any, rows: HostArray, expired: Callable[[], bool]) -> tuple[Array, HostArray] | None:
+        """The Gram matrix, with no value asked for twice, and each row's place in it. None if time runs out.
+
+        Half of it is mirrored, if the function proves symmetric on the diagonal's tiles and on one more pair.
+        """
+        backend = self.backend
+        bands = _mixed_bands(len(rows), math.isqrt(backend.tile_entries))
+        points = [IndexPoints(X, rows[band], backend.real) for band in bands]
+        edges = np.cumulative_sum([len(band) for band in bands], include_initial=True).tolist()
+        place = [slice(*pair) for pair in itertools.pairwise(edges)]
+        matrix, is_symmetric = backend.empty((len(rows), len(rows)), backend.real), True
+        for i, j in sorted(itertools.combinations_with_replacement(range(len(bands)), 2), key=lambda t: t[1] - t[0]):
+            if expired():
+                return None
+            tile = self.entries(points[i], points[j])
+            is_tested = i == j or (i, j) == (0, 1) or not is_symmetric
+            opposite = self.entries(points[j], points[i]) if is_tested and i != j else tile
+            matrix[place[j], place[i]] = opposite if is_tested else tile.T
+            matrix[place[i], place[j]] = tile
+            if is_tested and is_symmetric:
+                difference, largest = _compare(tile, opposite.T, backend)
+                is_symmetric = difference <= NEGLIGIBLE_ASYMMETRY * largest
+        return matrix, np.argsort(np.concatenate(bands))
+
+
+def checked_asymmetry(matrix: Array, backend: Backend, name: str) -> tuple[float, float]:
+    """The largest `K[i, j] - K[j, i]` as a share of the largest entry, and that entry."""
+
+    def compare_band(rows: slice) -> HostArray:
+        pairs = ((matrix[rows, columns], matrix[columns, rows].T) for columns in bands if columns.start <= rows.start)
+        return np.max([_compare(*pair, backend) for pair in pairs], axis=0)
+
+    bands = spans(matrix.shape[0], math.isqrt(backend.tile_entries) // 4)
+    difference, largest = np.max(backend.map(compare_band, bands[::-1]), axis=0).tolist()
+    if difference > MAX_ASYMMETRY * largest:
+        raise ValueError(
+            f"{name} is not symmetric: K[i, j] and K[j, i] differ by up to {difference:.3g}, among values up to "
+            f"{largest:.3g}. A kernel must be symmetric, and each value must depend on its two samples alone. "
+            "Use (K + K.T) / 2."
+        )
+    return difference / (largest or 1), largest
+
+
+def _compare(tile: Array, other: Array, backend: Backend) -> tuple[float, float]:
+    """The largest difference between two tiles, and the largest entry of the first."""
+    xp, tile = backend.xp, backend.array(tile, backend.real)
+    difference = tile - backend.array(other, backend.real)
+    return tuple(to_host(xp.stack([xp.max(xp.abs(difference)), xp.max(xp.abs(tile))])).tolist())
+
+
+def _mixed_bands(n_rows: int, longest: int) -> list[HostArray]:
+    """Each is a sample of all the rows, so that a test within bands also covers pairs from far apart."""
+    count = -(-n_rows // longest)
+    return [np.arange(first, n_rows, count) for first in range(count)]

@@ -1,70 +1,127 @@
 """Learn how decision values map to probabilities, from values on held-out folds.
 
-Binary machines get Platt's sigmoid. One-vs-rest machines share a softmax temperature. No slope is
-negative: a larger margin never means a smaller probability.
+Binary machines get Platt's sigmoid, and one-vs-rest machines a softmax regression on all their scores. No machine's
+own slope is negative: a larger margin never means a smaller probability.
 """
 
+from typing import NamedTuple
+
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy.optimize import Bounds, minimize
 from scipy.special import expit, log_softmax
 
 from svm_xp.backends import HostArray
 from svm_xp.kernels import Gram
 from svm_xp.kernels.points import spans
 from svm_xp.problems.formulations import Formulation
-from svm_xp.problems.machines import Machines
+from svm_xp.problems.machines import Machines, Solved
 from svm_xp.problems.trainer import Trainer
 from svm_xp.problems.waves import Wave
 from svm_xp.solver import Status
 
 N_FOLDS = 5
-# Two parameters fitted to thousands of values need each value only roughly.
-FOLD_TOL = 0.2
+# A fold's total weight, over the model's. Its function is like the model's at 1 under a small C, where the function
+# grows with the total, and at 0.8 under a large C, where each row's own bound counts.
+FOLD_WEIGHT = 0.9
+# A fold starts from the whole model, which has seen its held-out rows. It must be solved until what is left of that
+# is small beside the differences between decision values: to this many times `tol` of their spread.
+FOLD_TOL_FACTOR, MAX_FOLD_TOL = 50, 0.1
+LEAST_SPREAD = 1e-4  # A function that is flatter still has nothing to calibrate.
+# Ridge penalties on a softmax's terms beyond each class's own slope and offset, which few rows could not determine.
+BEND_RIDGE, RIVAL_RIDGE = 1.0, 10.0
+
+
+class Folds(NamedTuple):
+    """The caller's training rows, each with its fold and its sample weight."""
+
+    rows: HostArray
+    fold: HostArray
+    frequency: HostArray  # Without class weights, which change the model but not how often a class occurs.
+
+    @classmethod
+    def draw(cls, rows: HostArray, labels: HostArray, frequency: HostArray, rng: np.random.RandomState) -> "Folds":
+        """Stratified folds. They depend only on these rows, so a search draws the same as a fit on them alone."""
+        fold = np.empty(len(rows), int)
+        fold[np.lexsort((rng.random_sample(len(rows)), labels[rows]))] = np.arange(len(rows)) % N_FOLDS
+        return cls(rows, fold, frequency[rows])
+
+    def totals(self, values: HostArray, n_rows: int) -> HostArray:
+        """`(folds, n_rows)`: the sums of `values`, which has one for each of `rows`."""
+        return np.bincount(self.fold * n_rows + self.rows, values, N_FOLDS * n_rows).reshape(N_FOLDS, n_rows)
 
 
 class Calibrator:
-    def __init__(self, trainer: Trainer, weights: HostArray, rng: np.random.RandomState) -> None:
-        """Calibrate the model of the merged `weights`, with those weights."""
-        self.trainer, self.weights = trainer, weights
-        labels = trainer.set.labels
-        self.fold_of = np.empty(len(labels), int)
-        self.fold_of[np.lexsort((rng.random_sample(len(labels)), labels, weights == 0))] = (
-            np.arange(len(labels)) % N_FOLDS
-        )
-        self.parameters = np.tile([1.0, 0.0], (trainer.data.scheme.n_machines, 1))
+    def __init__(self, trainer: Trainer, weights: HostArray, folds: Folds) -> None:
+        """Calibrate the model that has these `weights` on the caller's rows."""
+        self.trainer, n_rows, n_machines = trainer, len(weights), trainer.data.scheme.n_machines
+        held_out = folds.totals(np.ones(len(folds.rows)), n_rows)
+        kept = trainer.set.merge(weights * (1 - held_out / np.maximum(held_out.sum(axis=0), 1)))
+        # Each class keeps its share of the weight, or under a small C the fold would lean to whichever lost less.
+        labels, n_classes = trainer.set.labels, trainer.data.scheme.n_classes
+        totals = np.array([np.bincount(labels, own, n_classes) for own in kept])
+        whole = np.bincount(trainer.data.labels, weights, n_classes)
+        self.fold_weights = kept * np.where(totals > 0, FOLD_WEIGHT * whole / totals, 0)[:, labels]
+        # Weights count as rows, for how far the data is trusted, unless they are fractions.
+        self.counts = trainer.set.merge(folds.totals(folds.frequency / min(1.0, folds.frequency.mean()), n_rows))
+        self.spreads, self.means = np.ones(n_machines), np.zeros((n_machines, N_FOLDS))
+        self.is_softmax = trainer.data.scheme.n_classes > 2 and trainer.data.scheme.one_vs_rest
+        self.parameters = np.zeros((n_machines, 3 + n_machines if self.is_softmax else 2))
+        self.parameters[:, 0] = 1
+
+    def note_model(self, solved: Solved, weighting: int) -> None:
+        """Keep what the folds need to know of the whole model's decision values."""
+        own = solved.weightings == weighting
+        self.spreads[solved.machines[own]] = np.clip(solved.spreads()[own], LEAST_SPREAD, 1)
+        decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
+        for fold in range(N_FOLDS):
+            self.means[solved.machines[own], fold] = _mean(decisions, self.fold_weights[fold, solved.rows] * used)[own]
 
     def add_wave(self, wave: Wave, gram: Gram, formulation: Formulation, machines: Machines, tol: float) -> None:
         """Solve the wave's folds as one batch, on its cache and from its solution."""
-        scores, signs = np.zeros((2, len(wave.machines), gram.n_variables))
-        fold_weights = self.weights * (self.fold_of != np.arange(N_FOLDS)[:, None])
-        starts = [machines.beta] * N_FOLDS
-        for solved in self.trainer.solve(wave, gram, [formulation], fold_weights, starts, max(tol, FOLD_TOL)):
-            problem, variable = np.nonzero(self.fold_of[solved.rows] == solved.weightings[:, None])
-            scores[solved.members[problem], variable] = solved.decisions()[problem, variable]
-            signs[solved.members] = solved.signs
-            late = solved.machines[solved.solution.status == Status.MAX_TIME]
-            machines.status[late] = Status.MAX_TIME
+        # Equal rows share a variable, which may then be held out in several folds. Otherwise one layer holds all.
+        n_layers = N_FOLDS if np.count_nonzero(self.counts, axis=0).max() > 1 else 1
+        scores, signs, counts = np.zeros((3, len(wave.machines), n_layers, gram.n_variables))
+        starts, tol = [machines.beta] * N_FOLDS, min(FOLD_TOL_FACTOR * tol, max(MAX_FOLD_TOL, tol))
+        for solved in self.trainer.solve(wave, gram, [formulation], self.fold_weights, starts, tol, self.spreads):
+            own_counts = self.counts[solved.weightings[:, None], solved.rows]
+            problem, variable = np.nonzero(own_counts * wave.layouts.real[wave.layout_of[solved.members]])
+            places = solved.members[problem], solved.weightings[problem] % n_layers, variable
+            # The intercept is arbitrary within a range if no variable is free. So a fold takes the one at which it
+            # agrees with the model on average, on the rows that both were trained on.
+            decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
+            own_mean = _mean(decisions, self.fold_weights[solved.weightings[:, None], solved.rows] * used)
+            decisions += (self.means[solved.machines, solved.weightings] - own_mean)[:, None]
+            scores[places], counts[places] = decisions[problem, variable], own_counts[problem, variable]
+            signs[solved.members] = solved.signs[:, None]
+            machines.status[solved.machines[solved.solution.status == Status.MAX_TIME]] = Status.MAX_TIME
+        scores, signs, counts = (table.reshape(len(table), -1) for table in (scores, signs, counts))
+        positive = signs > 0
 
-        # Weights count as rows, for how far the data is trusted, unless they are fractions.
-        counts = self.weights / min(1.0, self.weights[self.weights > 0].mean())
-        counts = counts[wave.rows[wave.layouts.rows[wave.layout_of]]] * wave.layouts.real[wave.layout_of]
-        scheme = self.trainer.data.scheme
-        if scheme.n_classes > 2 and scheme.one_vs_rest:
-            self.parameters[:, 0] = fit_softmax(scores, signs > 0, counts[0])
+        if self.is_softmax:
+            used, present = counts[0] > 0, (positive * counts).any(axis=1)
+            own = np.ix_(present, used)
+            classes = wave.machines[present]
+            self.parameters[np.ix_(classes, np.r_[:3, 3 + classes])] = fit_softmax(
+                scores[own], positive[own], counts[0, used]
+            )
             return
 
         def fit_part(part: slice) -> None:
-            self.parameters[wave.machines[part]] = fit_sigmoids(scores[part], signs[part] > 0, counts[part])
+            self.parameters[wave.machines[part]] = fit_sigmoids(scores[part], positive[part], counts[part])
 
-        gram.backend.map(fit_part, spans(len(scores), 2**15 // gram.n_variables))
+        gram.backend.map(fit_part, spans(len(scores), 2**15 // scores.shape[1]))
 
     def finish(self) -> HostArray:
-        """The slope and offset of each machine. A pair with an absent class is a sure thing."""
+        """The parameters of each machine: see `Model.calibration`. A pair with an absent class is a sure thing."""
         scheme = self.trainer.data.scheme
         if scheme.is_pairwise:
-            absent = np.bincount(self.trainer.set.labels, self.weights, scheme.n_classes) == 0
+            absent = np.bincount(self.trainer.set.labels, self.counts.sum(axis=0), scheme.n_classes) == 0
             self.parameters[absent[scheme.pairs[0]] | absent[scheme.pairs[1]]] = 50, 0
         return self.parameters
+
+
+def _mean(values: HostArray, weights: HostArray) -> HostArray:
+    return np.vecdot(values, weights) / (weights.sum(axis=1) + 1e-300)
 
 
 def fit_sigmoids(scores: HostArray, positive: HostArray, counts: HostArray) -> HostArray:
@@ -101,12 +158,33 @@ def fit_sigmoids(scores: HostArray, positive: HostArray, counts: HostArray) -> H
     return np.where(parameters[:, :1] > 0, parameters, flat) / np.hstack([spread, np.ones_like(spread)])
 
 
-def fit_softmax(scores: HostArray, own_class: HostArray, counts: HostArray) -> float:
-    """The factor on the `(classes, rows)` scores whose softmax has the least log loss."""
-    doubt = 1 / (counts.sum() + 2)  # As in Platt's targets.
-    targets = np.where(own_class, 1 - doubt, doubt / (len(scores) - 1)) * counts
+def fit_softmax(scores: HostArray, own_class: HostArray, counts: HostArray) -> HostArray:
+    """The parameters of least log loss for `(classes, rows)` scores: see `Model.calibration`.
 
-    def loss(log_factor: float) -> float:
-        return -float(np.vdot(targets, log_softmax(np.exp(log_factor) * scores, axis=0)))
+    A slope and an offset alone leave the log loss up to a tenth above that of class pairs.
+    """
+    k, total = len(scores), counts.sum()
+    doubt = 1 / (total + 2)  # As in Platt's targets.
+    targets = np.where(own_class, 1 - doubt, doubt / (k - 1))
+    features = np.stack([scores, np.tanh(scores)])
+    centres = features @ counts / total
+    spreads = np.sqrt((features - centres[..., None]) ** 2 @ counts / total)
+    spreads[spreads < 1e-12] = np.inf  # A constant gets no slope.
+    linear, bent = (features - centres[..., None]) / spreads[..., None]
+    ridge = np.column_stack([np.zeros(k), np.full(k, BEND_RIDGE), RIVAL_RIDGE * (1 - np.eye(k))])
 
-    return float(np.exp(minimize_scalar(loss, bounds=(-10, 10), method="bounded", options={"xatol": 1e-3}).x))
+    def loss_and_gradient(flat: HostArray) -> tuple[float, HostArray]:
+        table = flat.reshape(ridge.shape)  # An offset, a bend, and a slope on each score.
+        log_chances = log_softmax(table[:, :1] + table[:, 1:2] * bent + table[:, 2:] @ linear, axis=0)
+        residuals = (np.exp(log_chances) - targets) * counts
+        loss = np.sum(ridge * table**2) / 2 - np.sum(targets * log_chances, axis=0) @ counts
+        gradient = np.column_stack([residuals.sum(axis=1), np.vecdot(residuals, bent), residuals @ linear.T])
+        return loss / total, (gradient + ridge * table).ravel() / total
+
+    start = np.column_stack([np.log(targets @ counts / total), np.zeros(k), np.eye(k)])
+    lowest = np.column_stack([np.full(k, -np.inf), np.zeros(k), np.where(np.eye(k), 0, -np.inf)])
+    options = {"jac": True, "method": "L-BFGS-B", "bounds": Bounds(lowest.ravel()), "options": {"maxiter": 300}}
+    table = minimize(loss_and_gradient, start.ravel(), **options).x.reshape(ridge.shape)
+    bends, slopes = table[:, 1] / spreads[1], table[:, 2:] / spreads[0]
+    offsets = table[:, 0] - bends * centres[1] - slopes @ centres[0]
+    return np.column_stack([slopes.diagonal(), offsets, bends, slopes * (1 - np.eye(k))])

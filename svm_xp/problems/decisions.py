@@ -44,9 +44,11 @@ class Decider:
         total = xp.sum(xp.where(self._is_first, own, -own), axis=2)
         return xp.astype(self._votes(values > 0), values.dtype) + total / (3 * (xp.abs(total) + 1))
 
-    def probabilities(self, values: Array, winners: Array, model: Model) -> Array:
+    def probabilities(self, values: Array, model: Model) -> Array:
         xp, parameters = self.xp, self.backend.array(model.calibration)
         odds = values * parameters[:, 0] + parameters[:, 1]
+        if parameters.shape[1] > 2:
+            odds = odds + xp.tanh(values) * parameters[:, 2] + values @ parameters[:, 3:].T
         if self.scheme.is_pairwise:
             chances = self._couple(xp.clip((1 + xp.tanh(odds / 2)) / 2, LEAST_PAIR_CHANCE, 1 - LEAST_PAIR_CHANCE))
         else:
@@ -54,9 +56,7 @@ class Decider:
             chances = xp.exp(odds - xp.max(odds, axis=1, keepdims=True))
         if model.support.size:  # Then only a class without weight has no support vectors.
             chances = chances * self.backend.array(1.0 * (model.n_support > 0))
-        chances = self._lift_winners(
-            xp.maximum(chances, float(xp.finfo(chances.dtype).smallest_normal) ** 0.5), winners
-        )
+        chances = xp.maximum(chances, float(xp.finfo(chances.dtype).smallest_normal) ** 0.5)
         return chances / xp.sum(chances, axis=1, keepdims=True)
 
     def _by_class(self, by_machine: Array) -> Array:
@@ -79,14 +79,3 @@ class Decider:
         matrix = xp.where(backend.array(np.eye(k, dtype=bool)), diagonal, -xp.reshape(products, (-1, k, k)))
         # Adding ones makes it definite and only rescales the solution under `sum(p) = 1`.
         return xp.linalg.solve(matrix + 1, xp.ones_like(diagonal))[:, :, 0]
-
-    def _lift_winners(self, chances: Array, winners: Array) -> Array:
-        """Average each winner with the classes that outrank it, and put it just ahead of them."""
-        xp, backend = self.xp, self.backend
-        k = chances.shape[1]
-        is_winner = backend.array(np.arange(k), winners.dtype) == winners[:, None]
-        own = xp.sum(xp.where(is_winner, chances, 0.0), axis=1, keepdims=True)
-        rivals = -xp.sort(-xp.where(is_winner, 0.0, chances), axis=1)
-        pooled = (own + xp.cumulative_sum(rivals, axis=1)) / backend.array(np.arange(2.0, k + 2))
-        level = xp.maximum(own, xp.max(pooled, axis=1, keepdims=True))
-        return xp.where(is_winner, level * (1 + 1e-6), xp.minimum(chances, level))

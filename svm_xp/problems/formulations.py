@@ -11,9 +11,11 @@ import numpy as np
 
 from svm_xp.backends import HostArray
 from svm_xp.solver import Duals, Solution, Status
+from svm_xp.solver.precision import SAFETY
 
 # Stands in for an infinite C. No coefficient can come near it and still be resolved.
 LARGEST_BOUND = 1e100
+SMALL_TARGETS = 0.25  # Under this spread of the targets, tol shrinks in proportion.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class Formulation(ABC):
         """A guess at the optimum from an earlier model's coefficients. It need not be feasible."""
         return coefficients
 
+    def unit(self, targets: HostArray, weights: HostArray, tol: float) -> float:
+        """The unit in which `tol` is measured. Labels are 1 and -1, so for them it is 1."""
+        return 1.0
+
+    def intercepts(self, duals: Duals, solution: Solution) -> HostArray:
+        return solution.levels.sum(axis=1) / solution.levels.shape[1]
+
     def margins(self, solution: Solution) -> HostArray:
         """What each decision function is divided by, or 0 where that cannot be told from zero."""
         return np.ones(len(solution.gap))
@@ -52,16 +61,27 @@ class CClassification(Formulation):
         return signs, np.zeros((len(signs), 1))
 
 
-class EpsilonRegression(Formulation):
+class Regression(Formulation):
     variables_per_row = 2
 
+    def unit(self, targets: HostArray, weights: HostArray, tol: float) -> float:
+        """The gap is in the units of the targets, so `tol` shrinks with targets that it would otherwise hide."""
+        order = np.argsort(targets)
+        totals = np.cumsum(weights[order])
+        low, high = targets[order[np.searchsorted(totals, totals[-1] * np.array([0.16, 0.84]))]]
+        # For normal targets both are the standard deviation. The first ignores outliers, but can be zero.
+        deviation = np.sqrt(np.average((targets - np.average(targets, weights=weights)) ** 2, weights=weights))
+        spread = max((high - low) / 2, deviation / 1e4) if high > low else deviation
+        resolvable = 1e-11 * np.abs(targets).max() / tol
+        return min(1.0, max(spread / SMALL_TARGETS, resolvable)) or 1.0
+
+
+class EpsilonRegression(Regression):
     def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         return targets - self.epsilon * signs, np.zeros((len(signs), 1))
 
 
-class NuRegression(Formulation):
-    variables_per_row = 2
-
+class NuRegression(Regression):
     def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         each_side = self.nu * bounds.sum(axis=1) / 4  # Half of nu, and every row is counted twice.
         return targets, np.stack([each_side, -each_side], axis=1)
@@ -95,6 +115,18 @@ class OneClass(Homogeneous):
 
     def linear_and_sums(self, signs: HostArray, targets: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         return np.zeros_like(signs), self.nu * bounds.sum(axis=1, keepdims=True)
+
+    def intercepts(self, duals: Duals, solution: Solution) -> HostArray:
+        """Just high enough that every row under its bound is an inlier, so that at most `nu` of the weight is not.
+
+        The rows on the boundary have decision values within `tol` of zero, and would otherwise fall on either side.
+        """
+        highest = solution.gradient + SAFETY * solution.error + 1e-12 * np.abs(solution.gradient) + 1e-300
+        clear = np.max(highest, axis=1, where=solution.beta < duals.upper, initial=-np.inf)
+        level = super().intercepts(duals, solution)
+        return np.where(
+            np.isfinite(clear) & (solution.status == Status.CONVERGED.value), np.maximum(level, clear), level
+        )
 
 
 def largest_feasible_nu(class_totals: HostArray, *, one_vs_rest: bool) -> float:

@@ -21,7 +21,7 @@ class HeldOutSums:
 
     def __init__(self, trainer: Trainer, rows: Sequence[HostArray], n_steps: int, tol: float) -> None:
         """`rows` has the caller's rows that each of the trainer's weightings holds out."""
-        self.trainer, self.rows, self.tol = trainer, rows, tol
+        self.trainer, self.rows, self.tol = trainer, rows, tol * trainer.target_unit(tol)
         scheme = trainer.data.scheme
         self.applies = not (scheme.is_pairwise or isinstance(trainer.kernel, LinearKernel))
         self._sums = [np.full((n_steps, scheme.n_slots, len(own)), np.nan) for own in rows if self.applies]

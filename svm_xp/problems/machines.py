@@ -25,11 +25,8 @@ class Solved(NamedTuple):
     signs: HostArray
     duals: Duals
     solution: Solution
+    intercepts: HostArray
     margins: HostArray
-
-    @property
-    def intercepts(self) -> HostArray:
-        return self.solution.levels.sum(axis=1) / self.solution.levels.shape[1]
 
     @property
     def divisors(self) -> HostArray:
@@ -39,6 +36,11 @@ class Solved(NamedTuple):
     def sums(self) -> HostArray:
         """`K @ beta` at every variable's row, held out or not. It is in the gradient."""
         return self.duals.linear - self.solution.gradient
+
+    def spreads(self) -> HostArray:
+        """The standard deviation of `sums` over each problem's training rows."""
+        used = self.duals.lower < self.duals.upper
+        return np.std(self.sums, axis=1, where=used | ~used.any(axis=1, keepdims=True))
 
     def decisions(self) -> HostArray:
         return (self.sums + self.intercepts[:, None]) / self.divisors[:, None]

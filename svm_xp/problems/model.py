@@ -27,7 +27,9 @@ class Model:
     steps: HostArray
     status: HostArray
     coef: Any = None  # The linear kernel's weight vectors, dense or CSR.
-    calibration: HostArray | None = None  # The slope and offset that turn a decision into log odds.
+    # The slope and offset that turn a decision into log odds. A one-vs-rest machine may also have a slope on the tanh
+    # of its decision, and then one on each other machine's decision.
+    calibration: HostArray | None = None
 
     def machine_coefficients(self) -> Any:
         """`dual_coef` unpacked, as a sparse `(machines, support vectors)` matrix."""

@@ -1,6 +1,7 @@
 """Evaluate a model on one backend, a band of rows at a time."""
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,8 @@ from svm_xp.backends import Array, Backend, DType, HostArray, to_host
 from svm_xp.kernels import Kernel
 from svm_xp.kernels.formulas import Embedding
 from svm_xp.kernels.gram import overflow_error
-from svm_xp.kernels.points import count_samples, spans
+from svm_xp.kernels.points import spans
+from svm_xp.kernels.samples import count_samples, moved_samples
 from svm_xp.problems.decisions import Decider
 from svm_xp.problems.linear import WeightVectors
 from svm_xp.problems.model import Model
@@ -92,10 +94,13 @@ class Predictor:
         elif model.support.size and known_sums is None:
             vectors = model.support_vectors
             self._rows = model.support if vectors is None else np.arange(len(model.support))
-            on_host = vectors is None or isinstance(vectors, list) or sp.issparse(vectors)
-            self._vectors = vectors if on_host else backend.array(vectors, backend.real)
+            if callable(model.kernel.name):
+                self._vectors = moved_samples(vectors, home)  # It gets both sides from one library.
+            else:
+                on_host = vectors is None or sp.issparse(vectors)
+                self._vectors = vectors if on_host else backend.array(vectors, backend.real)
             self.kernel = model.kernel.bind(
-                backend, home, self._vectors, self._rows, training=False, zero_sum=False, sparsify=sparsify
+                backend, self._vectors, self._rows, training=False, zero_sum=False, sparsify=sparsify
             )
 
     def evaluate(self, X: Any, finish: Callable[[Array], Array], rows: HostArray | None = None) -> HostArray:
@@ -168,7 +173,8 @@ class Predictor:
     def _bands(self, n_rows: int) -> list[slice]:
         """Bands whose kernel tiles, and whose tables of class pairs, each stay within a tile."""
         vectors, tile = self.model.support_vectors, self.backend.tile_entries
-        width = max(2 * self.model.scheme.n_machines, getattr(vectors, "shape", (0, 0))[1] * (not sp.issparse(vectors)))
+        n_features = 0 if sp.issparse(vectors) else math.prod(getattr(vectors, "shape", (0, 0))[1:])
+        width = max(2 * self.model.scheme.n_machines, n_features)
         if self.kernel is None:
             return spans(n_rows, tile // 4 // width)
         return self.kernel.bands(n_rows, len(self._rows), longest=tile // width)

@@ -9,7 +9,10 @@ import scipy.sparse as sp
 
 from svm_xp.backends import Backend, HostArray
 from svm_xp.kernels import Gram, KernelSpec, LinearKernel, Source, holds_whole, make_gram
+from svm_xp.kernels.budget import MIN_BUDGET_BYTES
 from svm_xp.kernels.points import spans
+from svm_xp.kernels.samples import take_samples
+from svm_xp.kernels.supplied import CallableKernel, PrecomputedKernel
 from svm_xp.problems.formulations import LARGEST_BOUND, Formulation
 from svm_xp.problems.linear import with_weight_vectors
 from svm_xp.problems.machines import Machines, Solved
@@ -28,7 +31,7 @@ class Watcher(Protocol):
 
 @dataclass(frozen=True)
 class Data:
-    """Checked training data. `X` is on `backend`, or is a SciPy CSR matrix, or a list of objects."""
+    """Checked training data. `X` is on `backend`, or is a SciPy CSR matrix, or is as given for a callable."""
 
     X: Any
     labels: HostArray  # Class numbers, or zeros.
@@ -56,17 +59,31 @@ class Trainer:
         has_features = isinstance(spec.name, str) and spec.name != "precomputed"
         self.set = TrainingSet(data.backend, data.X, data.labels, data.targets, weightings, has_features=has_features)
         self.merged_weightings = self.set.merge(weightings)
-        self.kernel = spec.bind(data.backend, data.home, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
+        self.kernel = spec.bind(data.backend, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
+        self.source = Source(self.kernel, data.X, self.set.rows)
+        if isinstance(self.kernel, CallableKernel):
+            self._tabulate(self.kernel)
+
+    def _tabulate(self, kernel: CallableKernel) -> None:
+        """A callable is asked for no value twice, as long as the machine has the memory for them all."""
+        backend, n_bytes = self.data.backend, 8 * len(self.set.rows) ** 2
+        fits = n_bytes <= MIN_BUDGET_BYTES or n_bytes <= 2 * backend.fair_share() * backend.free_bytes()
+        if fits and (table := kernel.tabulate(self.data.X, self.set.rows, self.limits.expired)):
+            self.source = Source(PrecomputedKernel(backend, table[0], kernel.name), *table)
+
+    def target_unit(self, tol: float) -> float:
+        """What `tol` is multiplied by: less than 1 for regression on targets so small that it would hide them."""
+        return self.kind.unit(self.set.targets, self.merged_weightings.max(axis=0), tol)
 
     def new_machines(self) -> Machines:
         return Machines(self.data.scheme, len(self.set.rows))
 
     def waves(self) -> Iterator[tuple[Wave, Gram]]:
-        data, budget = self.data, self.limits.budget
-        for wave in plan_waves(self.set.labels, data.scheme, self.kind.variables_per_row, self.kernel, budget):
-            source = Source(self.kernel, data.X, self.set.rows[wave.rows])
+        data, budget, kernel = self.data, self.limits.budget, self.source.kernel
+        for wave in plan_waves(self.set.labels, data.scheme, self.kind.variables_per_row, kernel, budget):
+            source = self.source.take(wave.rows)
             n_layouts = data.scheme.n_machines if data.scheme.is_pairwise else 1
-            whole = holds_whole(self.kernel, wave.layouts.rows.shape[1], n_layouts, budget)
+            whole = holds_whole(kernel, wave.layouts.rows.shape[1], n_layouts, budget)
             # Once time is up, an operator that computes nothing in advance will do.
             yield wave, make_gram(source, wave.layouts, budget, whole=whole and not self.limits.expired())
 
@@ -78,10 +95,12 @@ class Trainer:
         weights: HostArray,
         starts: Sequence[HostArray] | None,
         tol: float,
+        spreads: HostArray | None = None,
     ) -> Iterator[Solved]:
         """Solve the wave under each row of merged `weights`, for each formulation of the `path`.
 
         The first formulation begins from the weighting's table in `starts`, and each other from the one before.
+        With `spreads`, one for each machine, `tol` is a share of those.
         """
         n_problems, size = len(wave.machines) * len(weights), gram.n_variables
         few = n_problems * size * BYTES_PER_VARIABLE < 2**24
@@ -93,18 +112,22 @@ class Trainer:
             if self.kind.variables_per_row == 2:
                 signs[:, size // 2 :] = -1
             own_weights = weights[weightings[:, None], rows] * wave.layouts.real[layouts]
+            unit = self.target_unit(tol) if spreads is None else spreads[wave.machines[members]]
             last: Solved | None = None
             for step, formulation in enumerate(path):
                 duals = formulation.duals(signs, self.set.targets[rows], own_weights)
-                start = last and carry_over(last.solution, last.duals, duals, tol)
+                start = last and carry_over(last.solution, last.duals, duals, tol * np.min(unit))
                 if last is None and starts is not None:
                     coefficients = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)])
                     start = Start(formulation.start_from(coefficients * (own_weights > 0), duals))
                 if self.watcher is not None:
                     self.watcher.start_batch(len(members))
-                solution = solve(duals, layouts, start, tol, gram, self.limits)
+                solution = solve(duals, layouts, start, tol, unit, gram, self.limits)
                 machines, margins = wave.machines[members], formulation.margins(solution)
-                last = Solved(step, weightings, members, machines, rows, slots, signs, duals, solution, margins)
+                intercepts = formulation.intercepts(duals, solution)
+                last = Solved(
+                    step, weightings, members, machines, rows, slots, signs, duals, solution, intercepts, margins
+                )
                 yield last
 
     def model(self, machines: Machines, formulation: Formulation, weights: HostArray) -> Model:
@@ -136,8 +159,8 @@ class Trainer:
         data = self.data
         if self.spec.name == "precomputed":
             return None
-        if isinstance(data.X, list):
-            return [data.X[row] for row in rows]
+        if callable(self.spec.name):
+            return take_samples(data.X, rows)
         if sp.issparse(data.X):
             return data.X[rows].astype(np.float64, copy=False)
         return data.home.array(data.backend.take(data.X, rows), data.home.real)

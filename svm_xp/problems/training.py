@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from svm_xp.backends import HostArray
-from svm_xp.problems.calibration import Calibrator
+from svm_xp.problems.calibration import Calibrator, Folds
 from svm_xp.problems.formulations import Formulation
 from svm_xp.problems.machines import Machines, Solved
 from svm_xp.problems.model import Model
@@ -33,13 +33,14 @@ def fit_path(
     trainer: Trainer,
     path: Sequence[Formulation],
     tol: float,
-    calibration_rng: Callable[[], np.random.RandomState | None],
+    folds: Sequence[Folds | None],
     earlier: Model | None = None,
     on_solved: Callable[[Solved], None] = lambda _: None,
 ) -> list[list[Fit]]:
     """For each formulation, a fit for each of the trainer's weightings.
 
     Each formulation starts from the solution of the one before, and the first from `earlier`.
+    A weighting that has `folds` is calibrated on them.
     """
     weightings = trainer.merged_weightings
     starts = None
@@ -48,19 +49,21 @@ def fit_path(
         table[:, earlier.support] = earlier.dual_coef
         starts = [trainer.set.merge(table)] * len(weightings)
 
-    def new_fit(formulation: Formulation, weights: HostArray, merged: HostArray) -> Fit:
-        rng = calibration_rng()
-        calibrator = None if rng is None else Calibrator(trainer, merged, rng)
+    def new_fit(formulation: Formulation, weights: HostArray, own_folds: Folds | None) -> Fit:
+        calibrator = own_folds and Calibrator(trainer, weights, own_folds)
         return Fit(trainer, formulation, weights, trainer.new_machines(), calibrator)
 
-    grid = [[new_fit(step, *both) for both in zip(trainer.weightings, weightings, strict=True)] for step in path]
+    grid = [[new_fit(step, *both) for both in zip(trainer.weightings, folds, strict=True)] for step in path]
     for wave, gram in trainer.waves():
         if len(path) > 1:
             gram.expect_all()
         for solved in trainer.solve(wave, gram, path, weightings, starts, tol):
             on_solved(solved)
             for weighting in set(solved.weightings.tolist()):
-                grid[solved.step][weighting].machines.store(solved, weighting)
+                fit = grid[solved.step][weighting]
+                fit.machines.store(solved, weighting)
+                if fit.calibrator is not None:
+                    fit.calibrator.note_model(solved, weighting)
         for fit in chain.from_iterable(grid):
             if fit.calibrator is not None:  # Afterwards, so that the model is the same to the bit without.
                 fit.calibrator.add_wave(wave, gram, fit.formulation, fit.machines, tol)

@@ -98,7 +98,7 @@ class Batch:
         chosen = Selection(*self._in_parts(partial(self._select, size, slack, by_neighbourhood), self._scans()))
         reduction = BLOCK_REDUCTION if len(goal) == 1 else BLOCK_REDUCTION_IN_BATCH
         if self.is_whole:  # It goes as far as its block's own gradient can be trusted.
-            reduction = 1000 * self.gram.eps
+            reduction = min(reduction, 1000 * self.gram.eps)
         target = xp.maximum(backend.array(GOAL_MARGIN * goal), reduction * xp.minimum(chosen.gap, self.state.wild_gap))
         max_steps = backend.array(np.minimum(steps_left, MAX_STEPS_PER_VARIABLE * max(size, 1000 // len(goal))))
 

@@ -30,10 +30,18 @@ PATIENCE = 500
 FLOAT32_RANGE = 1e-9, 1e9
 
 
-def solve(duals: Duals, layouts: HostArray, start: Start | None, tol: float, gram: Gram, limits: Limits) -> Solution:
-    """Solve each dual to its `tol`, from the feasible point nearest to `start`."""
-    state = _initial_state(duals, layouts, start, tol, gram, limits)
-    judge, slack = Judge(state, gram, limits), start and start.slack
+def solve(
+    duals: Duals,
+    layouts: HostArray,
+    start: Start | None,
+    tol: float,
+    unit: HostArray | float,
+    gram: Gram,
+    limits: Limits,
+) -> Solution:
+    """Solve each dual to `tol` times its `unit`, from the feasible point nearest to `start`."""
+    state = _initial_state(duals, layouts, start, tol * unit, gram, limits)
+    judge, slack = Judge(state, tol, gram, limits), start and start.slack
     while (problems := np.flatnonzero(state.status == Status.OPEN.value)).size:
         descend(state, problems, gram, limits, slack)
         slack = None
@@ -43,15 +51,19 @@ def solve(duals: Duals, layouts: HostArray, start: Start | None, tol: float, gra
             judge.review_stopped(problems[stopping])
         if not stopping.all():
             judge.review_crawling(problems[~stopping])
-    state.status[judge.meets(tol)] = Status.CONVERGED.value  # Even if a tighter tol was then missed.
-    final = levels(state.iterate(np.arange(len(layouts))), duals.n_groups)
+    state.status[judge.meets(tol * unit)] = Status.CONVERGED.value  # Even if a tighter tol was then missed.
+    # A variable that only rounding keeps off its bound must not decide the intercept.
+    beta, _, lower, upper = iterate = state.iterate(np.arange(len(layouts)))
+    crumb = 1e-13 * np.minimum(np.abs(beta).max(axis=1, keepdims=True), 1e3 / gram.noise.max() ** 2)
+    snapped = np.where(beta - lower < crumb, lower, np.where(upper - beta < crumb, upper, beta))
+    final = levels(iterate._replace(beta=np.where(upper - lower > 1e3 * crumb, snapped, beta)), duals.n_groups)
     return Solution(
         state.beta, state.gradient, state.error, final, state.gap, state.worst_gap, state.steps, state.status
     )
 
 
 def _initial_state(
-    duals: Duals, layouts: HostArray, start: Start | None, tol: float, gram: Gram, limits: Limits
+    duals: Duals, layouts: HostArray, start: Start | None, tol: HostArray | float, gram: Gram, limits: Limits
 ) -> State:
     if not gram.is_precise and not _suits_float32(duals):
         gram.promote()
@@ -74,9 +86,9 @@ def _suits_float32(duals: Duals) -> bool:
 class Judge:
     """Decides what follows a descent."""
 
-    def __init__(self, state: State, gram: Gram, limits: Limits) -> None:
+    def __init__(self, state: State, tol: float, gram: Gram, limits: Limits) -> None:
         self.state, self.gram, self.limits = state, gram, limits
-        self.tol = float(state.tol[0])
+        self.tol = tol
         self.verifier = precision.Verifier(state, gram)
         count = len(state.beta)
         self.strikes = np.zeros(count, int)

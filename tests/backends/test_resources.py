@@ -1,11 +1,14 @@
 """Threads, BLAS's thread count and the memory limit."""
 
+import os
+import sys
 import threading
+from contextlib import nullcontext
 
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from svm_xp.backends import backend_of, memory
+from svm_xp.backends import backend_of, blas, memory, threads
 from svm_xp.backends.threads import n_cores
 from svm_xp.kernels import Budget
 
@@ -20,7 +23,7 @@ def blas_threads():
 def test_the_team_follows_blas_and_gives_it_back(limit):
     with threadpool_limits(limit):
         with CPU.running(None), CPU.running(None):
-            assert (CPU.n_threads, blas_threads()) == (limit, 1)
+            assert (CPU.n_threads, blas_threads()) == (min(limit, n_cores()), 1)
         assert blas_threads() == limit
 
 
@@ -42,14 +45,65 @@ def test_nested_maps_keep_their_order():
     assert table == [[(i, j) for j in range(5)] for i in range(7)]
 
 
+def test_a_job_can_recover_from_an_error_in_its_own_map():
+    def job(number):
+        try:
+            return sum(CPU.map(lambda item: item // number, range(1000)))
+        except ZeroDivisionError:
+            return None
+
+    with CPU.running(3):
+        assert CPU.map_jobs(job, [0, 1, 0, 1], 2) == [None, 499_500] * 2
+
+
+def test_every_wait_for_a_thread_has_a_timeout(monkeypatch):
+    """Without one, Ctrl-C goes unseen on Windows."""
+    wait, timeouts = threads.wait, []
+    monkeypatch.setattr(threads, "wait", lambda futures, timeout: timeouts.append(timeout) or wait(futures, timeout))
+    with CPU.running(2):
+        assert CPU.map_jobs(lambda _: threading.Event().wait(0.2), range(2), 2) == [False] * 2
+    assert len(timeouts) > 1 and max(timeouts) < 1
+
+
 @pytest.mark.parametrize(
-    "membership, file",
-    [("0::/job/step", "job/memory.max"), ("4:memory:/outside\n3:cpu:/", "memory/memory.limit_in_bytes")],
+    "blas_count, environment, expected", [(64, "", 4), (3, "", 3), (None, "", 4), (None, "2", 2), (None, "8,2", 4)]
 )
-def test_a_container_limit_bounds_the_budget(tmp_path, monkeypatch, membership, file):
+def test_default_threads_respect_a_quota_and_joblib(monkeypatch, blas_count, environment, expected):
+    monkeypatch.setattr(threads, "n_cores", lambda: 4)
+    monkeypatch.setattr(blas, "single_threaded", lambda: nullcontext(blas_count))
+    monkeypatch.setenv("OMP_NUM_THREADS", environment)
+    with CPU.running(None):
+        assert CPU.n_threads == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux limits")
+@pytest.mark.parametrize("kind, used", [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_a_ulimit_bounds_the_budget(kind, used):
+    process, kind = memory.psutil.Process(os.getpid()), getattr(memory.psutil, kind)
+    before = process.rlimit(kind)
+    process.rlimit(kind, (getattr(process.memory_info(), used) + 2**29, before[1]))
+    try:
+        assert memory.available_bytes() == pytest.approx(2**29, rel=0.1)
+    finally:
+        process.rlimit(kind, before)
+
+
+@pytest.mark.parametrize(
+    "membership, folder, limit, usage, prefix",
+    [
+        ("0::/job/step", "job", "memory.max", "memory.current", ""),
+        ("0::/job", "job", "memory.high", "memory.current", ""),
+        ("4:memory:/outside\n3:cpu:/", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_a_container_limit_bounds_the_budget(tmp_path, monkeypatch, membership, folder, limit, usage, prefix):
+    """Others have filled it, but a part of that is cached files."""
     (tmp_path / "cgroup").write_text(membership)
-    (tmp_path / file).parent.mkdir()
-    (tmp_path / file).write_text(f"{memory.psutil.Process().memory_info().rss + 2**28}\n")
+    (tmp_path / folder).mkdir()
+    for name in limit, usage:
+        (tmp_path / folder / name).write_text(f"{2**34}\n")
+    stat = f"anon {2**33}\n{prefix}active_file {2**27}\n{prefix}inactive_file {2**27}\n"
+    (tmp_path / folder / "memory.stat").write_text(stat)
     (tmp_path / "memory.max").write_text("max\n")
     monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr(memory, "CGROUP_ROOT", tmp_path)

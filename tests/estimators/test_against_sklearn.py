@@ -36,8 +36,6 @@ def expected_failures(estimator):
     equivalence = [f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse")]
     if getattr(estimator, "probability", False):
         return dict.fromkeys(equivalence, "calibration folds are drawn over rows, so repeating a row changes them")
-    if isinstance(estimator, svm_xp.OneClassSVM):
-        return dict.fromkeys(equivalence, "it compares the labels of rows that lie exactly on the boundary")
     if isinstance(estimator, svm_xp.NuSVC):
         return {"check_class_weight_classifiers": "class weights of ten million to one make nu infeasible"}
     return {}

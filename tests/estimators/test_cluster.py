@@ -55,3 +55,15 @@ def test_a_cluster_gives_the_serial_result(tmp_path, dies):
     receipts = {file.name: file.read_text() for file in tmp_path.glob("received-*")}
     assert f"received-{os.getpid()}" not in receipts
     assert dies or list(receipts.values()) == ["x", "x"]
+
+
+def fit_with_many_support_vectors():
+    X, y = blobs(30_000, n_features=8, spread=0.5)
+    return svm_xp.SVC(C=10, gamma=0.2).fit(X, y).fit_status_, os.getpid()
+
+
+def test_a_fit_keeps_to_its_workers_memory_limit():
+    options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(memory_limit="700MB", **options) as cluster, distributed.Client(cluster) as client:
+        [worker] = client.run(os.getpid).values()
+        assert client.submit(fit_with_many_support_vectors).result(timeout=200) == (0, worker)

@@ -115,25 +115,6 @@ def test_labels_come_back_exactly(library, labels):
     assert_array_equal(oracle.to_numpy(model.predict(library.array(np.eye(3)))), labels, strict=True)
 
 
-def test_a_callable_kernel_gets_tiles_of_the_callers_arrays(library, as_if_large):
-    def kernel(A, B):
-        assert library.holds(A) and library.holds(B)
-        return A @ B.T
-
-    model = svm_xp.SVC(kernel=kernel, C=0.05, tol=1e-5, multiclass="ovr").fit(library.array(X), y)
-    expected = svm_xp.SVC(kernel="linear", C=0.05, tol=1e-5, multiclass="ovr").fit(X, y).decision_function(X)
-    assert_allclose(oracle.to_numpy(model.decision_function(library.array(X))), expected, atol=1e-3)
-    model.set_params(kernel="precomputed").fit(library.array(X @ X.T), y)
-    assert_allclose(oracle.to_numpy(model.decision_function(library.array(X[:9] @ X.T))), expected[:9], atol=1e-3)
-
-
-def test_a_callable_kernel_gets_the_callers_kind_of_sparse_matrix():
-    model = svm_xp.SVR(kernel=lambda A, B: A * B.T, tol=1e-6).fit(sp.coo_matrix(X), y)
-    assert_allclose(
-        model.predict(sp.csr_matrix(X)), svm_xp.SVR(kernel="linear", tol=1e-6).fit(X, y).predict(X), atol=1e-3
-    )
-
-
 @pytest.mark.parametrize("kernel", ["rbf", "laplacian"])
 def test_wide_sparse_rows_in_columns_that_training_never_saw(kernel):
     wide, unseen = np.pad(X, ((0, 0), (0, 2000))), np.zeros((60, 2004))
@@ -141,14 +122,6 @@ def test_wide_sparse_rows_in_columns_that_training_never_saw(kernel):
     model = svm_xp.SVR(kernel=kernel, gamma=0.2).fit(sp.csr_array(wide), y)
     K = oracle.kernel_matrix(model, wide + unseen, wide[model.support_], 0.2)
     assert_allclose(model.predict(sp.csr_array(wide + unseen)), K @ model.dual_coef_.toarray()[0] + model.intercept_)
-
-
-def test_a_callable_kernel_on_strings():
-    def shared_letters(A, B):
-        return [[len(set(a) & set(b)) for b in B] for a in A]
-
-    model = svm_xp.SVC(kernel=shared_letters).fit(["aab", "ab", "xyz", "zy"], [0, 0, 1, 1])
-    assert model.predict(["ba", "yzx"]).tolist() == [0, 1]
 
 
 def spoiled(array, value):
@@ -182,7 +155,7 @@ def spoiled(array, value):
         ((X, y), {"class_weight": {0: 9}}, r"nu is infeasible.*nu <= 0\.2,"),
         ((X, y), {"kernel": "precomputed"}, "square"),
         ((X, y), {"kernel": lambda A, B: A}, "returned shape"),
-        ((X, y), {"kernel": lambda A, B: np.nan * A @ B.T}, "not finite"),
+        ((X, y), {"kernel": lambda A, B: np.nan * A @ B.T}, "returned NaN for row"),
         ((np.zeros((5000, 1)), np.arange(5000)), {}, "5000 classes.*regression"),
     ],
 )

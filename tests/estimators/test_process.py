@@ -132,3 +132,39 @@ def test_asking_for_a_missing_gpu_says_how_to_get_one(monkeypatch):
         svm_xp.SVC(device="cuda").fit(X, y)
     model = svm_xp.SVC().fit(X, y)
     assert_array_equal(model.predict(X), model.set_params(device="cuda").predict(X))
+
+
+SMALL_FIT = "import svm_xp; assert svm_xp.SVC().fit([[0], [1]], [0, 1]).predict([[1]]) == 1"
+
+
+def run_python(code, **environment):
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"SVM_XP_COMPILED": "1"} | environment)
+
+
+@pytest.mark.cpu_only
+def test_it_works_with_numba_switched_off():
+    run_python(SMALL_FIT, NUMBA_DISABLE_JIT="1")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux limits")
+def test_a_full_disk_or_a_damaged_cache_does_not_fail_a_loop(tmp_path):
+    code = """if True:
+        import resource, numpy as np
+        from svm_xp.backends.numba_loops import power_in_place
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))
+        power_in_place(values := np.full(9, 2.0), 3)
+        assert (values == 8).all() and sum(power_in_place.stats.cache_hits.values()) == {1}
+    """
+
+    def run(max_bytes=-1, hits=0):
+        run_python(code.format(max_bytes, hits), NUMBA_CACHE_DIR=str(tmp_path), PYTHONDONTWRITEBYTECODE="1")
+
+    run(max_bytes=4096)
+    run()
+    for file in *tmp_path.rglob("*.nbc"), *tmp_path.rglob("*.nbi"):
+        content = bytearray(file.read_bytes())
+        content[len(content) // 9 :: 50] = bytes(len(content[len(content) // 9 :: 50]))
+        file.write_bytes(content)
+        run()
+    run(hits=1)

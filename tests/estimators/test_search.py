@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import svm
 from sklearn.datasets import load_breast_cancer
+from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import make_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
@@ -148,11 +150,21 @@ def test_a_fold_that_lacks_a_class():
     assert ours.best_score_ == 0  # Each fold holds out the very class that it never saw.
 
 
-def test_probabilities_can_be_scored():
-    search = svm_xp.SVCCV(Cs=CS, gammas=GAMMAS, probability=True, scoring="neg_log_loss").fit(X, y)
-    theirs = GridSearchCV(svm_xp.SVC(probability=True), {"C": CS, "gamma": GAMMAS}, scoring="neg_log_loss").fit(X, y)
-    assert search.best_score_ == pytest.approx(theirs.best_score_, abs=0.03)
-    assert_array_equal(search.predict_proba(X).argmax(axis=1), search.predict(X))
+@pytest.mark.parametrize(
+    "params, cv",
+    [
+        ({}, 3),
+        ({"multiclass": "ovr", "class_weight": {0: 3}}, ShuffleSplit(2, random_state=0)),
+        ({"random_state": np.random.RandomState(3)}, [(np.arange(300) % 150, np.arange(150, 240))]),
+    ],
+    ids=["plain", "shuffled", "repeated rows"],
+)
+def test_probabilities_score_as_in_a_grid_search(params, cv):
+    params, options = params | {"probability": True, "tol": 1e-5}, {"cv": cv, "scoring": "neg_log_loss"}
+    theirs = GridSearchCV(svm_xp.SVC(**params), {"C": CS, "gamma": GAMMAS}, **options).fit(X, y)
+    search = svm_xp.SVCCV(Cs=CS, gammas=GAMMAS, **params, **options).fit(X, y)
+    assert_same_search(search, theirs, 2e-3)
+    assert_allclose(search.predict_proba(X), theirs.predict_proba(X), atol=1e-9)
 
 
 def test_folds_share_the_factor_of_a_hard_problem(monkeypatch):
@@ -189,9 +201,10 @@ def test_every_library(library):
     assert search.score(library.array(X), library.array(y)) == pytest.approx(expected.score(X, y), abs=1e-4)
 
 
-def test_the_default_grids_follow_the_scale_of_the_data():
+@pytest.mark.parametrize("factor, tol", [(100, 0.1), (1e-4, 1e-3)])
+def test_the_default_grids_follow_the_scale_of_the_data(factor, tol):
     targets = np.sin(2 * X[:, 0]) + X[:, 1]
-    plain, scaled = svm_xp.SVRCV().fit(X, targets), svm_xp.SVRCV(tol=0.1).fit(1e3 * X, 100 * targets)
+    plain, scaled = svm_xp.SVRCV().fit(X, targets), svm_xp.SVRCV(tol=tol).fit(1e3 * X, factor * targets)
     assert plain.best_score_ > 0.9 and scaled.best_score_ == pytest.approx(plain.best_score_, abs=0.005)
 
 
@@ -209,3 +222,65 @@ def test_groups_are_routed():
 def test_a_bad_grid_is_refused(params, message):
     with pytest.raises(ValueError, match=message):
         svm_xp.SVRCV(**params).fit(X, y)
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.filterwarnings("ignore:One or more of the test scores", "ignore:invalid value")
+def test_a_failing_cell_scores_nan_with_a_warning(request, large):
+    if large:
+        request.getfixturevalue("as_if_large")
+    params, grid, cv = {"kernel": "poly"}, [0.1, 1e120], 2
+    searches = (
+        svm_xp.SVCCV(Cs=CS, gammas=grid, cv=cv, n_threads=3, tol=1e-6, **params),
+        GridSearchCV(svm_xp.SVC(tol=1e-6, **params), {"C": CS, "gamma": grid}, cv=cv),
+    )
+    for search in searches:
+        with pytest.warns(FitFailedWarning, match="6 fits failed out of a total of 12"):
+            search.fit(X, y)
+    assert_same_search(*searches)
+
+
+def test_a_failing_scorer_scores_nan_with_a_warning():
+    def score(model, X, y):
+        return model.score(X, y) / (model.C != 10)
+
+    with pytest.warns(UserWarning, match=r"(?s)Scoring failed.*ZeroDivisionError"):
+        search = svm_xp.SVCCV(Cs=CS, gammas=1, scoring=score).fit(X, y)
+    assert np.isnan(search.cv_results_["mean_test_score"]).tolist() == [True, False, False]
+
+
+def test_a_fold_that_no_cell_can_fit_leaves_nothing_to_choose_by():
+    cv = [(np.flatnonzero(y == 0), np.arange(50)), (np.arange(100), np.arange(100, 240))]
+    with pytest.warns(FitFailedWarning, match=r"(?s)3 fits failed.*same class"), pytest.raises(ValueError, match="NaN"):
+        svm_xp.SVCCV(Cs=CS, gammas=1, cv=cv).fit(X, y)
+
+
+def test_a_search_in_which_every_fit_fails_says_why():
+    with pytest.raises(ValueError, match=r"(?s)All the 5 fits failed.*overflow"):
+        svm_xp.SVCCV(kernel="poly", Cs=1, gammas=[1e120]).fit(X, y)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "precomputed"])
+def test_a_scorer_sees_what_it_would_in_a_grid_search(kernel):
+    index = 1000 + np.arange(240)
+    data = X @ X.T if kernel == "precomputed" else pd.DataFrame(X, index=index)
+    labels, weights, seen = pd.Series(y, index=index), pd.Series(1.0 + y, index=index), []
+
+    def score(model, X, y, sample_weight):
+        rows = X.shape, type(X), y.index.tolist(), sample_weight.index.tolist()
+        seen.append((*rows, model.shape_fit_, model.support_.max() < 120, model.predict(X).tolist()))
+        return 0.0
+
+    options = {"cv": ShuffleSplit(2, train_size=120, random_state=0), "scoring": score}
+    svm_xp.SVCCV(Cs=[0.1], kernel=kernel, tol=1e-7, **options).fit(data, labels, weights)
+    GridSearchCV(svm.SVC(kernel=kernel, tol=1e-7), {"C": [0.1]}, **options).fit(data, labels, sample_weight=weights)
+    assert seen[:2] == seen[2:]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("backend", ["loky", "multiprocessing", "threading", "sequential"])
+def test_every_joblib_backend(backend):
+    search = svm_xp.SVRCV(Cs=CS, gammas=GAMMAS, tol=1e-7)
+    with joblib.parallel_config(backend):
+        assert_same_search(sklearn.clone(search).set_params(n_jobs=2).fit(X, y), search.fit(X, y))

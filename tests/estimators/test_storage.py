@@ -1,9 +1,13 @@
 """Saving, pickling and exporting."""
 
+import copy
 import json
 import os
 import pickle
 import pickletools
+import tracemalloc
+import zipfile
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import joblib
@@ -30,6 +34,7 @@ CASES = {name: (getattr(svm_xp, name)(), X, y) for name in ESTIMATORS} | {
         sp.csr_array(X),
         y,
     ),
+    "one-vs-rest chances": (svm_xp.NuSVC(probability=True, multiclass="ovr"), X, y),
     "precomputed": (svm_xp.SVR(kernel="precomputed", max_time=np.inf), X @ X.T, y),
     "no vectors": (svm_xp.SVR(epsilon=9), X, y),
     "dates": (
@@ -85,14 +90,85 @@ def test_a_model_from_any_device_is_stored_on_the_host(library, tmp_path):
         assert_allclose(loaded.decision_function(X), expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_every_format_still_opens(version):
-    model = svm_xp.load(Path(__file__).with_name("fixtures") / f"format-{version}.npz")
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.mark.parametrize(
+    "name, decisions, chances",
+    [
+        ("format-1.npz", [2.23203, 0.835218, -0.189209], [0.866572, 0.070311, 0.063117]),
+        ("format-1-ovr.pickle", [1.741533, -1.776576, -1.083687], [0.995415, 0.000925, 0.003659]),
+        ("format-2.npz", [1.741533, -1.776576, -1.083687], [0.989064, 0.003717, 0.007219]),
+    ],
+)
+def test_every_format_still_opens_with_its_own_calibration(name, decisions, chances):
+    assert any(FIXTURES.glob(f"format-{FORMAT}.*"))
+    model = svm_xp.load(FIXTURES / name) if name.endswith("npz") else pickle.loads((FIXTURES / name).read_bytes())
     samples = pd.DataFrame({"width": [0.0, 2.0, 4.0], "height": [0.0, 2.0, 0.0]})
     assert (model.C, model.class_weight) == (2.0, {"left": 1.5})
     assert model.predict(samples).tolist() == ["left", "middle", "right"]
-    assert_allclose(model.decision_function(samples)[0], [2.23203, 0.835218, -0.189209], atol=1e-6)
-    assert_allclose(model.predict_proba(samples)[0], [0.866572, 0.070311, 0.063117], atol=1e-6)
+    assert_allclose(model.decision_function(samples)[0], decisions, atol=1e-6)
+    assert_allclose(model.predict_proba(samples)[0], chances, atol=1e-6)
+
+
+@pytest.mark.cpu_only
+def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path):
+    path, rng = tmp_path / "model.npz", np.random.default_rng(0)
+    model = svm_xp.SVC(probability=True).fit(*blobs(900, 3))  # Its arrays are longer than one read.
+    model.save(path)
+    whole, n_refused = path.read_bytes(), 0
+    with zipfile.ZipFile(path) as archive:
+        headers = [member.header_offset + np.arange(200) for member in archive.infolist()]
+    for place in [*rng.choice(np.concatenate(headers), 900), *range(len(whole) - 900, len(whole)), len(whole) // 3]:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        try:
+            assert_equal(svm_xp.load(path).__getstate__(), model.__getstate__())
+        except ValueError:
+            n_refused += 1
+    assert n_refused > 900
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name, opens", [("unused", True), ("fitted.dual_coef", False), ("svm_xp", False)])
+def test_loading_takes_only_the_memory_that_the_model_needs(tmp_path, name, opens):
+    path = tmp_path / "model.npz"
+    svm_xp.SVC().fit(X, y).save(path)
+    with np.load(path) as stored:
+        members = dict(stored)
+    np.savez_compressed(path, **members | {name: np.zeros(2**23)})
+    tracemalloc.start()
+    with nullcontext() if opens else pytest.raises(ValueError, match="compressed"):
+        svm_xp.load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**22
+
+
+def test_an_array_that_claims_a_huge_shape_is_refused(tmp_path):
+    svm_xp.SVC().fit(X, y).save(tmp_path / "model.npz")
+    with zipfile.ZipFile(tmp_path / "model.npz") as old, zipfile.ZipFile(tmp_path / "new.npz", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"(3,), }" + b" " * 12, b"(3000000000000,), }"))
+    with pytest.raises(ValueError, match="damaged"):
+        svm_xp.load(tmp_path / "new.npz")
+
+
+@pytest.mark.parametrize(
+    "kernel, form", [("rbf", "dense"), ("linear", "dense"), ("rbf", "sparse"), (lambda A, B: A @ B.T, "dense")]
+)
+def test_writing_to_a_fitted_array_is_refused_or_changes_nothing(library, kernel, form):
+    data = library.array(X[:20]) if form == "dense" else sp.csr_array(X[:20])
+    model = svm_xp.SVC(kernel=kernel, C=0.1).fit(data, y[:20])
+    before = copy.deepcopy(model.__getstate__()["fitted"])
+    for name in [name for name in dir(model) if name.endswith("_") and name[0] != "_" and hasattr(model, name)]:
+        array = getattr(model, name)
+        with suppress(ValueError):
+            if hasattr(array, "shape") and name != "class_weight_":
+                (array.data if sp.issparse(array) else array)[...] = 7
+    after = model.__getstate__()["fitted"]
+    assert_equal(after, before)
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

@@ -1,10 +1,8 @@
-"""Weights, many classes, probabilities and warm starts."""
+"""Weights, many classes and warm starts."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.calibration import CalibratedClassifierCV
-from sklearn.metrics import log_loss
 
 import svm_xp
 from tests import oracle
@@ -56,47 +54,6 @@ def test_a_thousand_classes():
     X, y = blobs(3000, 1000, n_features=8, spread=60)
     model = svm_xp.SVC(gamma=1e-3, C=100).fit(X, y)
     assert model.kkt_gap_.shape == (499_500,) and model.score(X[:40], y[:40]) == 1
-
-
-@each_scheme
-@pytest.mark.parametrize("n_classes", [2, 5])
-def test_probabilities_leave_the_model_alone_and_agree_with_it(multiclass, n_classes):
-    X, y = blobs(6000, n_classes)
-    train = (np.arange(6000) < 3000) & ((y != 1) | (X[:, 3] > 1))
-    plain, model = (svm_xp.SVC(multiclass=multiclass, probability=on).fit(X[train], y[train]) for on in (False, True))
-    chances = model.predict_proba(X)
-    assert_array_equal(model.dual_coef_, plain.dual_coef_)
-    assert_array_equal(chances.argmax(axis=1), plain.predict(X))
-    assert_allclose(chances.sum(axis=1), 1)
-    assert_allclose(model.predict_log_proba(X), np.log(chances))
-    assert not hasattr(plain, "predict_proba")
-
-
-@each_scheme
-@pytest.mark.parametrize("n_classes", [2, 4])
-def test_probabilities_are_calibrated(multiclass, n_classes):
-    X, y = blobs(5000, n_classes)
-    models = (
-        svm_xp.SVC(multiclass=multiclass, probability=True),
-        CalibratedClassifierCV(svm_xp.SVC(), ensemble=False),
-    )
-    ours, theirs = (log_loss(y[1000:], m.fit(X[:1000], y[:1000]).predict_proba(X[1000:])) for m in models)
-    assert ours < (1.05 if multiclass == "ovo" else 1.15) * theirs
-
-
-def test_calibration_uses_the_weights():
-    X, y = np.random.default_rng(0).normal(size=(600, 2)), np.arange(600) % 2
-    chances = svm_xp.SVC(probability=True).fit(X, y, 1 + 3 * y).predict_proba(X)
-    assert chances[:, 1].mean() == pytest.approx(0.8, abs=0.02)
-
-
-@each_scheme
-def test_probabilities_on_every_library(library, multiclass):
-    X, y = blobs(45, 3, spread=3)
-    models = [svm_xp.SVC(multiclass=multiclass, probability=True).fit(data, y) for data in (X, library.array(X))]
-    chances = models[1].predict_proba(library.array(X))
-    assert library.holds(chances)
-    assert_allclose(oracle.to_numpy(chances), models[0].predict_proba(X), atol=0.03)
 
 
 @pytest.mark.parametrize("change", [{"C": 5}, {"C": 0.2}, {"nu": 0.3}, {"nu": 0.7}, {"gamma": 0.6}, {"tol": 1e-6}])

@@ -55,7 +55,9 @@ def test_tol_is_true_under_cupys_tf32_setting(cupy):
         from tests import oracle
         X, y = load_breast_cancer(return_X_y=True)
         for gamma in 10, 1e-4:
-            oracle.assert_optimal(svm_xp.SVC(gamma=gamma).fit(cupy.asarray(X), y), X, y)
+            model = svm_xp.SVC(gamma=gamma).fit(cupy.asarray(X), y)
+            oracle.assert_optimal(model, X, y)
+            assert abs(model.decision_function(cupy.asarray(X)).get() - model.decision_function(X)).max() < 1e-6
     """
     run_python(code, CUPY_TF32="1")
 

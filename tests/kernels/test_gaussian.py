@@ -39,7 +39,7 @@ def test_close_rows_far_out(library, form, X, dtype, atol):
     backend, rows, expected = library.backend, np.arange(200), np.exp(-0.5 * cdist(X, X, "sqeuclidean"))
     with backend.running(2):
         data = backend.array(X) if form == "dense" else sp.csr_array(X)
-        kernel = KernelSpec("rbf", 0.5, 3, 0).bind(backend, backend, data, rows, training=True, zero_sum=False)
+        kernel = KernelSpec("rbf", 0.5, 3, 0).bind(backend, data, rows, training=True, zero_sum=False)
         points = kernel.embed(data, rows, getattr(backend.xp, dtype)).points
         assert_allclose(to_host(kernel.entries(points.span(slice(0, 70)), points)), expected[:70], rtol=0, atol=atol)
         halves = backend.array(rows.reshape(2, 100))
@@ -53,8 +53,6 @@ def test_close_sparse_rows_that_differ_in_unseen_columns(library):
     queries = X.copy()
     queries[:, [50, 60, 70]] = 1, -1, 0.5
     with backend.running(2):
-        kernel = KernelSpec("rbf", 0.5, 3, 0).bind(
-            backend, backend, sp.csr_array(X), rows, training=False, zero_sum=False
-        )
+        kernel = KernelSpec("rbf", 0.5, 3, 0).bind(backend, sp.csr_array(X), rows, training=False, zero_sum=False)
         entries = kernel.entries(*(kernel.embed(sp.csr_array(a), rows, backend.real).points for a in (queries, X)))
     assert_allclose(to_host(entries), np.exp(-0.5 * cdist(queries, X, "sqeuclidean")), rtol=0, atol=1e-11)

@@ -44,7 +44,7 @@ def test_blocks_and_products(library, monkeypatch, name, sparse, shape, storage)
 
     with backend.running(2):
         data = sp.csr_array(X) if sparse else backend.array(X)
-        kernel = KernelSpec(name, 0.7, 2, -0.5).bind(backend, backend, data, rows, training=True, zero_sum=False)
+        kernel = KernelSpec(name, 0.7, 2, -0.5).bind(backend, data, rows, training=True, zero_sum=False)
         limit = Budget.of(backend, 12_000 if storage == "evicting" else 1e9)
         gram = make_gram(Source(kernel, data, rows), layouts, limit, whole=storage == "whole")
         for _ in range(5):

@@ -37,8 +37,8 @@ def test_errors_follow_their_bounds_under_a_wide_kernel(monkeypatch):
 def test_an_inherited_gradient_stays_true_along_a_path(monkeypatch, search, first_weight):
     solve, inherited = trainer.solve, []
 
-    def checked_solve(duals, layouts, start, tol, gram, limits):
-        solution = solve(duals, layouts, start, tol, gram, limits)
+    def checked_solve(duals, layouts, start, tol, unit, gram, limits):
+        solution = solve(duals, layouts, start, tol, unit, gram, limits)
         if start is not None:
             inherited.append(start.landmark is not None)
         exact = duals.linear - gram.exact_product(0, solution.beta, np.arange(gram.n_variables))

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 
 from svm_xp.backends import smo_rules
 from svm_xp.backends.numba_loops import vectors
+from svm_xp.backends.numba_loops.disk_cache import DiskCache
 
 # Fused multiply-add is the only liberty taken here, so infinities and NaN keep their meaning.
 OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
@@ -26,7 +27,7 @@ def loop(function: Callable[..., Any]) -> Any:
     function.__qualname__ += f"_{_SHARED_SOURCE:x}"
     compiled = numba.njit(**OPTIONS)(function)
     with suppress(RuntimeError):  # No folder is writable, so each process compiles for itself.
-        compiled.enable_caching()
+        compiled._cache = DiskCache(function)
     return compiled
 
 
