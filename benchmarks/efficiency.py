@@ -7,21 +7,22 @@ import numpy as np
 from scipy import sparse
 
 from benchmarks.measure import best_seconds, prepare
-from svm_xp.backends import backend_of, select_backend, threads, to_host
+from svm_xp.backends import backend_of, select_backend, to_host
+from svm_xp.runtime import threads
 
 
 def floor_seconds(model, X):
-    """The time of `n * n_support` float32 kernel entries, at the rate of a large tiled product.
+    """The time of `n * n_support` float32 kernel entries, at the rate of a large product.
 
     A multiclass fit can beat it, since a pair needs a support vector against two classes only.
     """
     backend = select_backend(backend_of(X), None)
     rows = np.arange(min(X.shape[0], backend.tile_entries // 128))
     with backend.running(None):
-        kernel = model._model.kernel.bind(backend, backend, X, rows, training=True, zero_sum=True)
+        kernel = model._model.kernel.bind(backend, X, rows, training=True, zero_sum=True)
         points = kernel.embed(X, rows, backend.xp.float32).points
-        left, weights = points.span(slice(4096)), backend.array(np.ones((len(rows), 1)), points.dtype)
-        seconds = best_seconds(lambda: to_host(kernel.product(left, points, weights)), 1.0, at_least=2)
+        left, weights = points.span(slice(4096)), backend.array(np.ones((1, len(rows))), points.dtype)
+        seconds = best_seconds(lambda: to_host(kernel.sums(left, points, weights)), 1.0, at_least=2)
     return seconds / len(left) / len(rows) * X.shape[0] * len(model.support_)
 
 

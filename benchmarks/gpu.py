@@ -18,8 +18,9 @@ from benchmarks.efficiency import floor_seconds
 from benchmarks.measure import PREDICTED_ROWS, best_seconds, true_gap
 from benchmarks.workloads import WORKLOADS
 from svm_xp.backends import backend_of, to_host
-from svm_xp.kernels import Gram
-from svm_xp.solver.batch import Batch
+from svm_xp.gram import Gram
+from svm_xp.solver.iterate import Iterate
+from svm_xp.solver.working_set import Selector
 
 TARGET_SECONDS = {
     "a9a": 0.1,
@@ -34,10 +35,10 @@ TARGET_SECONDS = {
 def phase_seconds(fit, backend, wait):
     """Where a fit's time goes. Waiting after each phase makes their sum more than a plain fit."""
     phases = {
-        "selection": (Batch, "_select"),
-        "Gram blocks": (Gram, "block"),
-        "pair steps": (type(backend), "pair_steps"),
-        "gradient": (Batch, "update_gradient"),
+        "selection": (Selector, "select"),
+        "Gram blocks": (Gram, "blocks"),
+        "pair steps": (type(backend), "smo"),
+        "gradient": (Iterate, "advance"),
     }
     totals = Counter(dict.fromkeys(phases, 0.0))
 

@@ -1,11 +1,11 @@
 """Fast, exact kernel support vector machines for NumPy and CuPy, with scikit-learn's interface."""
 
 from svm_xp.estimators.classifiers import SVC, NuSVC
-from svm_xp.estimators.loading import ESTIMATORS as _ESTIMATORS
-from svm_xp.estimators.loading import load
 from svm_xp.estimators.one_class import OneClassSVM
 from svm_xp.estimators.regressors import SVR, NuSVR
-from svm_xp.estimators.search_estimators import SVCCV, SVRCV
+from svm_xp.loading import ESTIMATORS as _ESTIMATORS
+from svm_xp.loading import load
+from svm_xp.search.estimators import SVCCV, SVRCV
 
 __all__ = ["SVC", "SVCCV", "SVR", "SVRCV", "NuSVC", "NuSVR", "OneClassSVM", "load"]
 __version__ = "0.4.0"

@@ -1,28 +1,27 @@
 import importlib.util
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from svm_xp.backends import backend_of, select_backend
-from svm_xp.estimators import search_job
+from svm_xp.backends import Backend, backend_of, select_backend
+from svm_xp.backends.cuda.backend import CompiledCudaBackend, CudaBackend
+from svm_xp.backends.numba.backend import CompiledCpuBackend
 from svm_xp.estimators.base import BaseSVM
-from svm_xp.kernels import operators, strips, whole
-from svm_xp.problems import predictor, training_set
-from svm_xp.solver import first_guess, shrinking
 
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=6, derandomize=True, phases=[Phase.explicit, Phase.generate], **QUIET)
+settings.register_profile("quick", max_examples=10, derandomize=True, phases=[Phase.explicit, Phase.generate], **QUIET)
 settings.register_profile("long", max_examples=1000, **QUIET)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 LIBRARIES = ["numpy", "numpy-portable", "strict", "torch", "torch-portable", "cupy", "cupy-portable"]
 
 
-ESTIMATOR_TESTS = "tests.estimators.", "tests.solver.", "tests.kernels."
+ESTIMATOR_TESTS = "tests.estimators.", "tests.solver.", "tests.kernels.", "tests.gram."
 
 
 def pytest_addoption(parser):
@@ -86,15 +85,6 @@ def library(request, monkeypatch):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    """Send small problems down the paths of large ones: rounds, float32, the cache, merged rows."""
-    for name in "MAX_VARIABLES", "MAX_VARIABLES_IN_MANY_PAIRS", "MAX_VARIABLES_UNSTACKED":
-        monkeypatch.setattr(whole, name, 20)
-    monkeypatch.setattr(strips, "MIN_WORKING_SET", 16)
-    monkeypatch.setattr(strips, "MAX_WORKING_SET", 32)
-    monkeypatch.setattr(operators, "MIN_NANOSECONDS_FOR_FLOAT32", 0)
-    monkeypatch.setattr(predictor, "MIN_NANOSECONDS_FOR_FLOAT32", 0)
-    monkeypatch.setattr(training_set, "MIN_ROWS_TO_ARRANGE", 0)
-    monkeypatch.setattr(search_job, "MIN_ROWS_SIDE_BY_SIDE", 0)
-    monkeypatch.setattr(first_guess, "MIN_VARIABLES", 64)
-    monkeypatch.setattr(shrinking, "MIN_SIZE", 10)
-    monkeypatch.setattr(shrinking, "DUE_AFTER_EFFORT", 0)
+    """Plan small problems as large ones are: rounds, several sets, float32, the cache, merged rows."""
+    for backend in Backend, CompiledCpuBackend, CudaBackend, CompiledCudaBackend:
+        monkeypatch.setattr(backend, "costs", replace(backend.costs, set_sizes=(16, 32), max_whole=20, least_work=0))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from svm_xp.backends.array_steps import Blocks
+from svm_xp.backends.portable.smo import Blocks
 
 ESTIMATORS = ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"]
 

@@ -4,7 +4,7 @@
 chooses a faster subclass.
 """
 
-from svm_xp.backends.portable import Array, Backend, DType, HostArray, to_host
+from svm_xp.backends.portable.backend import Array, Backend, DType, HostArray, to_host
 from svm_xp.backends.selection import backend_of, holder_of_queries, is_device_array, select_backend
 from svm_xp.backends.sparse_rows import SparseRows
 

@@ -1,22 +1,15 @@
-"""NumPy on threads, with and without the Numba primitives."""
+"""NumPy on threads."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
-from importlib import import_module
-from typing import Any
 
 import numpy as np
 
-from svm_xp.backends import blas, threads
-from svm_xp.backends.array_steps import Blocks, curvature_floors
-from svm_xp.backends.portable import Array, AssigningBackend, DType, Item, Result, to_host
-from svm_xp.backends.sparse_rows import SparseRows
+from svm_xp.backends.portable.backend import Array, AssigningBackend, DType, Item, Result, to_host
+from svm_xp.runtime import blas, threads
 
 
 class CpuBackend(AssigningBackend):
-    max_block = 4096
-
     def __init__(self) -> None:
         super().__init__(np, "cpu")
 
@@ -65,42 +58,3 @@ class CpuBackend(AssigningBackend):
 
     def top_k(self, scores: Array, k: int) -> Array:
         return scores.argpartition(-k, axis=1)[:, -k:]
-
-
-class CompiledCpuBackend(CpuBackend):
-    has_sparse_product = True
-
-    @cached_property
-    def loops(self) -> Any:
-        """Numba takes a while to import, so that waits for the first use."""
-        return import_module("svm_xp.backends.numba_loops")
-
-    def step_seconds(self, size: int) -> float:
-        return 1e-7 + 5e-10 * size
-
-    def apply(self, name: str, tile: Array) -> None:
-        if name == "exp":
-            self.loops.exp_in_place(tile.reshape(-1, copy=False))
-        else:
-            super().apply(name, tile)
-
-    def power(self, tile: Array, degree: int) -> None:
-        self.loops.power_in_place(tile.reshape(-1, copy=False), degree)
-
-    def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
-        rows = np.arange(len(table)) if rows is None else rows
-        self.loops.add_weighted_rows(np.ascontiguousarray(weights), table, rows, out)
-
-    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
-        self.loops.distances_into(np.ascontiguousarray(left), np.ascontiguousarray(right), power == 2, out)
-
-    def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
-        parts = [(m.data, m.indices, m.indptr, offsets, rows) for m, offsets, rows in (left, right)]
-        self.loops.sparse_product_into(*parts, max(left.matrix.shape[1], right.matrix.shape[1]), out)
-
-    def pair_steps(self, blocks: Blocks) -> tuple[Array, Array]:
-        gram, gradient, beta, *rest = blocks
-        beta, steps = beta.copy(), np.zeros(len(beta), np.int64)
-        eps, tiny = map(gram.dtype.type, curvature_floors(np, gram.dtype))
-        self.loops.pair_steps(gram, gradient.copy(), beta, *rest, eps, tiny, steps)
-        return beta, steps

@@ -7,8 +7,8 @@ from typing import Any
 
 import array_api_compat as compat
 
-from svm_xp.backends.cuda import CompiledCudaBackend
-from svm_xp.backends.portable import Array, Backend, DType, plain_tensor
+from svm_xp.backends.cuda.backend import CompiledCudaBackend
+from svm_xp.backends.portable.backend import Array, Backend, DType, plain_tensor
 
 
 class TorchBackend(Backend):

@@ -14,13 +14,12 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from svm_xp.backends import Array, Backend, HostArray, backend_of, holder_of_queries, select_backend, to_host
-from svm_xp.backends.cuda import NoGpuError
-from svm_xp.estimators import export, model_state, validation
+from svm_xp.backends.cuda.backend import NoGpuError
+from svm_xp.estimators import validation
 from svm_xp.estimators.gamma import resolve_gamma
 from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of, wants_probabilities
 from svm_xp.estimators.reporting import progress_bar, warn_unless_converged
-from svm_xp.estimators.storable import Storable
-from svm_xp.kernels import Budget, KernelSpec
+from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.samples import count_samples, take_samples
 from svm_xp.problems.calibration import N_FOLDS, Folds
 from svm_xp.problems.formulations import Formulation
@@ -29,7 +28,10 @@ from svm_xp.problems.predictor import Predictor
 from svm_xp.problems.scheme import Scheme
 from svm_xp.problems.trainer import Data, Trainer
 from svm_xp.problems.training import fit_path
+from svm_xp.runtime.budget import Budget
 from svm_xp.solver import Limits
+from svm_xp.storage import export, model_state
+from svm_xp.storage.storable import Storable
 
 NO_STEP_LIMIT = 2**62
 

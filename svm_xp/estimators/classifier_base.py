@@ -11,7 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from svm_xp.backends import Array, Backend, HostArray, memory
+from svm_xp.backends import Array, Backend, HostArray
 from svm_xp.estimators import validation
 from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.parameters import wants_probabilities
@@ -20,6 +20,7 @@ from svm_xp.problems.model import Model
 from svm_xp.problems.predictor import Predictor
 from svm_xp.problems.scheme import Scheme
 from svm_xp.problems.trainer import Data
+from svm_xp.runtime import memory
 
 MAX_PAIRWISE_CLASSES = 3000  # 4.5 million machines.
 

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, HostArray, to_host
-from svm_xp.kernels.points import spans
+from svm_xp.runtime.spans import spans
 
 KERNELS_WITH_GAMMA = ("rbf", "poly", "sigmoid", "laplacian")
 

@@ -78,6 +78,7 @@ RULES: dict[str, Rule] = {
     "break_ties": FLAG,
     "warm_start": FLAG,
 }
+PLAIN = frozenset([bool, int, float, str, type(None)])
 PARAMETER_NAMES = frozenset([*RULES, "Cs", "gammas", "epsilons", "cv"])  # All that can hold numbers.
 
 
@@ -112,6 +113,8 @@ def draft_of(estimator: Estimator) -> Iterator[Estimator]:
     """A copy to fit, with its parameters on the host. The estimator takes what it learns, unless there is an error."""
     given = {name: value for name, value in vars(estimator).items() if name in PARAMETER_NAMES}
     draft = object.__new__(type(estimator))
-    draft.__dict__ = vars(estimator) | on_host(given)
+    draft.__dict__ = vars(estimator) | {
+        name: on_host(value) for name, value in given.items() if type(value) not in PLAIN
+    }
     yield draft
     estimator.__dict__ = vars(draft) | given

@@ -20,7 +20,10 @@ REASONS = {
         "rounding errors are as large as tol. Scale X (for example with StandardScaler), lower C, gamma or "
         "degree, or raise tol"
     ),
-    Status.NO_MARGIN: "the classes have no margin at this nu, so the decision function is flat. Raise nu or gamma",
+    Status.NO_MARGIN: (
+        "the classes have no margin at this nu, or one too small to resolve, so the decision function is nearly flat. "
+        "Raise nu or gamma, or lower tol by several orders"
+    ),
 }
 
 

@@ -10,8 +10,8 @@ import scipy.sparse as sp
 from sklearn.utils import check_array, column_or_1d
 
 from svm_xp.backends import Backend, HostArray, backend_of, is_device_array, to_host
-from svm_xp.kernels.points import spans
 from svm_xp.kernels.samples import count_samples
+from svm_xp.runtime.spans import spans
 
 
 def checked_features(X: Any, backend: Backend, estimator: Any, kernel: Any) -> Any:

@@ -1,16 +1,22 @@
 """The kernels. Each is a comparison of two sets of points, then a function of every entry."""
 
 import math
-import sys
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from svm_xp.backends import Array, Backend, DType, HostArray
-from svm_xp.kernels.frame import Frame
-from svm_xp.kernels.gaussian import FAR_IN_FULL_PRECISION, FEW_POINTS, fill_gaussian, limit_for_products
-from svm_xp.kernels.points import Points, spans
+from svm_xp.kernels.centring import Centring
+from svm_xp.kernels.gaussian import FAR, FAR_IN_FULL_PRECISION, FEW_POINTS, fill_gaussian, limit_for_products
+from svm_xp.kernels.points import Points
+from svm_xp.runtime.spans import spans
+
+MAX_TASK_NANOSECONDS = 5e8
+# With this many rows for each feature, two passes over the data beat reading kernel rows.
+ROWS_PER_LINEAR_FEATURE = 10
+MIN_FUSED_POINTS = 16  # Fewer targets would leave most lanes of the fused loop's vectors empty.
 
 
 class Embedding(NamedTuple):
@@ -35,14 +41,20 @@ class Kernel(ABC):
     backend: Backend
     entry_nanoseconds: float  # The modelled cost of an entry.
     stacked_width = 0  # The numbers in a point, if `fill` takes stacks of them.
+    n_features = 0
     may_use_float32 = True
     entry_error = 0.0  # Beyond rounding, as a share of `noise[i] * noise[j]`.
     is_local = False  # Whether an entry measures how close two rows are.
 
     @property
-    def is_dear(self) -> bool:
+    def relative_cost(self) -> float:
+        """Of an entry, where 1 is the cheapest that this backend can compute."""
+        return self.entry_nanoseconds / self.backend.costs.entry[0]
+
+    @property
+    def is_expensive(self) -> bool:
         """Whether entries cost so much that nothing else in a round counts."""
-        return self.entry_nanoseconds >= 8
+        return self.relative_cost >= 13
 
     @abstractmethod
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
@@ -57,47 +69,81 @@ class Kernel(ABC):
         self.fill(left, right, out)
         return out
 
-    def product(self, left: Points, right: Points, weights: Array) -> Array:
-        """`K[left, right] @ weights`, a tile at a time."""
+    def sums(self, targets: Points, sources: Points, weights: Array, negligible: float = 0.0) -> Array:
+        """`weights @ K[targets, sources].T` in full precision, on all threads. Entries under `negligible` may be 0."""
         backend = self.backend
-        out = backend.zeros((len(left), weights.shape[1]))
-        # Cheap entries take less time to compute than to fetch back from beyond the CPU's cache.
-        tile = backend.tile_entries // (8 if self.stacked_width and not self.is_dear else 1)
+        work = len(targets) * len(sources) * self.entry_nanoseconds
+        n_tasks = backend.n_own_threads * (1 + (work > 100 * backend.costs.least_work))
+        # A task is short enough for Ctrl-C to be prompt.
+        longest = int(MAX_TASK_NANOSECONDS / self.entry_nanoseconds) // max(1, len(sources))
+        parts = spans(len(targets), longest, n_tasks if work > backend.costs.least_work else 1)
+        results = backend.map(lambda part: self.own_sums(targets.span(part), sources, weights, negligible), parts)
+        return results[0] if len(results) == 1 else backend.xp.concat(results, axis=1)
 
-        def multiply_band(band: slice) -> None:
-            for strip in spans(len(right), min(tile // (band.stop - band.start), backend.tile_entries // 512)):
+    def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
+        """`sums` on this thread, in the quickest way that this kernel has."""
+        return self.tiled_sums(targets, sources, weights)
+
+    def tiled_sums(self, targets: Points, sources: Points, weights: Array, edges: list[int] | None = None) -> Array:
+        """The definition of `sums`: a tile of entries at a time.
+
+        With `edges`, the sources between each two are summed apart, and the results stand one below the other.
+        """
+        backend, xp, edges = self.backend, self.backend.xp, edges or [0, len(sources)]
+        weights, tile = backend.array(weights, targets.dtype), backend.tile_entries
+        results = []
+        for rows in spans(len(targets), max(512, tile // max(1, len(sources)))):
+            row_tile = targets.span(rows)
+            sums: list[Any] = [None] * (len(edges) - 1)
+            for columns in spans(len(sources), tile // len(row_tile)):
                 backend.stop_if_abandoned()
-                out[band, :] += self.entries(left.span(band), right.span(strip)) @ weights[strip, :]
+                entries = self.entries(row_tile, sources.span(columns))
+                for part in range(bisect_right(edges, columns.start) - 1, bisect_left(edges, columns.stop)):
+                    start, stop = max(edges[part], columns.start), min(edges[part + 1], columns.stop)
+                    piece = entries[:, start - columns.start : stop - columns.start] @ weights[:, start:stop].T
+                    sums[part] = piece if sums[part] is None else xp.astype(sums[part], backend.real) + piece
+            shape = len(row_tile), weights.shape[0]
+            results.append(xp.concat([backend.zeros(shape) if own is None else own for own in sums], axis=1))
+        return xp.astype(results[0] if len(results) == 1 else xp.concat(results), backend.real, copy=False).T
 
-        backend.map(multiply_band, self.bands(len(left), len(right)))
-        return out
-
-    def bands(self, height: int, width: int, longest: int = sys.maxsize) -> list[slice]:
-        """Cut rows into a task for each thread or more, each with strips of one tile."""
-        backend = self.backend
-        worth_threads = height * width * self.entry_nanoseconds > 5e5
-        longest = min(longest, backend.tile_entries // min(width, backend.tile_entries // 512))
-        return spans(height, longest, backend.n_threads if worth_threads else 1)
+    def needs_no_entries(self, points: Points) -> bool:
+        """Whether `sums` on these points is at least as quick as reading stored entries would be."""
+        return False
 
 
 class FeatureKernel(Kernel):
     """A built-in kernel: a function of the points `z = scale * (x - origin)`."""
 
-    def __init__(self, frame: Frame, gamma: float, degree: int, coef0: float) -> None:
-        self.frame, self.gamma, self.degree, self.coef0 = frame, gamma, degree, coef0
-        self.backend, self.entry_nanoseconds = frame.backend, frame.entry_nanoseconds
-        self.stacked_width = 0 if frame.sparse else int(frame.width) + 2
+    def __init__(self, centring: Centring, gamma: float, degree: int, coef0: float) -> None:
+        self.centring, self.gamma, self.degree, self.coef0 = centring, gamma, degree, coef0
+        self.backend, self.entry_nanoseconds = centring.backend, centring.entry_nanoseconds
+        self.n_features = centring.n_features
+        self.stacked_width = 0 if centring.sparse else int(centring.width) + 2
+
+    def _is_narrow(self) -> bool:
+        """Whether the backend has a fused loop for rows like these."""
+        max_nonzeros, max_columns = self.backend.fused_shape
+        centring = self.centring
+        return centring.width <= max_nonzeros and centring.n_features <= max_columns and centring.columns is None
 
 
 class LinearKernel(FeatureKernel):
     """`x @ y`."""
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
-        points, norms = self.frame.embed(X, rows, 1.0, lambda norms: 0 * norms, dtype)
+        points, norms = self.centring.embed(X, rows, 1.0, lambda norms: 0 * norms, dtype)
         return Embedding(points, np.sqrt(norms), np.sqrt(norms))
 
     def fill(self, left: Points, right: Points, out: Array) -> None:
         left.products_into(right, out)
+
+    def needs_no_entries(self, points: Points) -> bool:
+        return len(points) > ROWS_PER_LINEAR_FEATURE * self.centring.width
+
+    def sums(self, targets: Points, sources: Points, weights: Array, negligible: float = 0.0) -> Array:
+        if targets.dtype != self.backend.real:
+            return super().sums(targets, sources, weights)
+        return targets.project(sources.combine(self.backend.array(weights)))
 
 
 class AffineKernel(FeatureKernel):
@@ -105,7 +151,7 @@ class AffineKernel(FeatureKernel):
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         scale, half = math.sqrt(self.gamma), self.coef0 / 2
-        points, norms = self.frame.embed(X, rows, scale, lambda norms: 0 * norms + half, dtype)
+        points, norms = self.centring.embed(X, rows, scale, lambda norms: 0 * norms + half, dtype)
         return Embedding(points, *self.size_and_noise(np.sqrt(norms + abs(self.coef0))))
 
     @abstractmethod
@@ -123,6 +169,14 @@ class PolynomialKernel(AffineKernel):
     def fill(self, left: Points, right: Points, out: Array) -> None:
         left.products_into(right, out)
         self.backend.power(out, self.degree)
+
+    def needs_no_entries(self, points: Points) -> bool:
+        return self._is_narrow() and len(points) >= MIN_FUSED_POINTS
+
+    def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
+        if not self.needs_no_entries(targets):
+            return self.tiled_sums(targets, sources, weights)
+        return self.backend.fused_sums(targets.packed, sources.packed, weights, self.degree, 0.0)
 
 
 class SigmoidKernel(AffineKernel):
@@ -143,7 +197,7 @@ class RbfKernel(FeatureKernel):
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         scale = math.sqrt(2) * math.sqrt(self.gamma)
-        points, norms = self.frame.embed(X, rows, scale, lambda norms: -0.5 * norms, dtype)
+        points, norms = self.centring.embed(X, rows, scale, lambda norms: -0.5 * norms, dtype)
         far = limit_for_products(dtype, self.backend)
         errors = np.minimum(norms, far)
         if points.reach > far and dtype != self.backend.real:
@@ -154,6 +208,14 @@ class RbfKernel(FeatureKernel):
     def fill(self, left: Points, right: Points, out: Array) -> None:
         fill_gaussian(left, right, out, self.backend)
 
+    def needs_no_entries(self, points: Points) -> bool:
+        return self._is_narrow() and points.reach <= FAR and len(points) >= MIN_FUSED_POINTS
+
+    def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
+        if not self.needs_no_entries(targets) or sources.reach > FAR:
+            return self.tiled_sums(targets, sources, weights)
+        return self.backend.fused_sums(targets.packed, sources.packed, weights, None, negligible)
+
 
 class LaplacianKernel(FeatureKernel):
     """`exp(-gamma * |x - y|_1)`."""
@@ -161,8 +223,8 @@ class LaplacianKernel(FeatureKernel):
     is_local = True
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
-        points, norms = self.frame.embed(X, rows, self.gamma, lambda norms: norms, dtype)
-        lengths = np.minimum(np.sqrt(norms * max(1, self.frame.width)), FAR_IN_FULL_PRECISION)
+        points, norms = self.centring.embed(X, rows, self.gamma, lambda norms: norms, dtype)
+        lengths = np.minimum(np.sqrt(norms * max(1, self.centring.width)), FAR_IN_FULL_PRECISION)
         return Embedding(points, np.ones(len(rows)), np.sqrt(1 + lengths))
 
     def fill(self, left: Points, right: Points, out: Array) -> None:

@@ -8,7 +8,8 @@ pairs are usually few, be it under a huge gamma or among outliers, and are done 
 import math
 
 from svm_xp.backends import Array, Backend, DType, to_host
-from svm_xp.kernels.points import Points, spans
+from svm_xp.kernels.points import Points
+from svm_xp.runtime.spans import spans
 
 # Beyond this |z|^2 a point is far: a product loses most of float32's digits, or four of full precision.
 FAR, FAR_IN_FULL_PRECISION = 4e3, 2e4

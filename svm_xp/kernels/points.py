@@ -12,6 +12,7 @@ import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
 from svm_xp.backends.sparse_rows import row_sums
+from svm_xp.runtime.spans import spans
 
 # BLAS halves the work of `A @ A.T`, which from here on repays adding the offsets apart.
 SYMMETRIC_FROM_FEATURES = 128
@@ -43,6 +44,14 @@ class DensePoints:
     @property
     def width(self) -> int:
         return self.array.shape[-1]
+
+    @property
+    def packed(self) -> Array:
+        """The form that `Backend.fused_sums` takes."""
+        return self.array
+
+    def dense_coordinates(self) -> Array:
+        return self.coordinates
 
     def rough(self) -> "DensePoints":
         xp = self.backend.xp
@@ -108,6 +117,13 @@ class SparsePoints:
     def width(self) -> int:
         return 1 + self.sparse.matrix.nnz // self.sparse.matrix.shape[0]
 
+    @property
+    def packed(self) -> SparseRows:
+        return self.sparse
+
+    def dense_coordinates(self) -> Array:
+        return self.backend.densify(self.sparse.own_matrix(), self.dtype)
+
     def rough(self) -> "SparsePoints":
         return self  # The sparse product costs about as much in either precision.
 
@@ -126,7 +142,7 @@ class SparsePoints:
         backend = self.backend
         left, right = self.sparse.own_matrix(), other.sparse.own_matrix()
         by_column = right.tocsc()
-        # Not SciPy's `abs`, which would first add up the entries that share a frame's spare column.
+        # Not SciPy's `abs`, which would first add up the entries that share a centring's spare column.
         left_powers, right_powers = (
             sp.csr_array((np.abs(side.data) ** power, side.indices, side.indptr), side.shape) for side in (left, right)
         )
@@ -147,7 +163,7 @@ class SparsePoints:
     def squared_distances(self, rows: Array, other: "SparsePoints", other_rows: Array) -> Array:
         own = self.take(rows).sparse.own_matrix()
         differences = own - other.take(other_rows).sparse.own_matrix()
-        # Entries that share a frame's spare column, the last, have been added up before being squared.
+        # Entries that share a centring's spare column, the last, have been added up before being squared.
         last = np.where(own.indices == own.shape[1] - 1, own.data, 0).astype(np.float64)
         amends = row_sums(own, last**2) - row_sums(own, last) ** 2
         return self.backend.array(row_sums(differences, differences.data**2) + amends, self.dtype)
@@ -178,12 +194,3 @@ class IndexPoints:
 
 
 Points: TypeAlias = Any  # One of the classes above. Both sides of a comparison have the same one.
-
-
-def spans(total: int, longest: int, multiple_of: int = 1) -> list[slice]:
-    """Cut `range(total)` evenly into slices of at most `longest`, in number a multiple if it can."""
-    if total <= longest and multiple_of == 1:
-        return [slice(0, total)] if total else []
-    count = -(-total // max(1, longest))
-    count = min(total, -(-count // multiple_of) * multiple_of)
-    return [slice(total * part // count, total * (part + 1) // count) for part in range(count)]

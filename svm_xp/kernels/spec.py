@@ -6,7 +6,7 @@ from typing import Any
 
 from svm_xp.backends import Backend, HostArray
 from svm_xp.kernels import formulas
-from svm_xp.kernels.frame import Frame
+from svm_xp.kernels.centring import Centring
 from svm_xp.kernels.supplied import CallableKernel, PrecomputedKernel
 
 FORMULAS: dict[str, type[formulas.FeatureKernel]] = {
@@ -46,5 +46,5 @@ class KernelSpec:
         if self.name == "precomputed":
             return PrecomputedKernel(backend, X if training else None)
         centred = self.name in ("rbf", "laplacian") or (self.name == "linear" and zero_sum)
-        frame = Frame(backend, X, rows, centred=centred, sparsify=sparsify and self.name != "laplacian")
-        return FORMULAS[self.name](frame, self.gamma, self.degree, self.coef0)
+        centring = Centring(backend, X, rows, centred=centred, sparsify=sparsify and self.name != "laplacian")
+        return FORMULAS[self.name](centring, self.gamma, self.degree, self.coef0)

@@ -10,8 +10,9 @@ import numpy as np
 
 from svm_xp.backends import Array, Backend, DType, HostArray, is_device_array, to_host
 from svm_xp.kernels.formulas import Embedding, Kernel
-from svm_xp.kernels.points import IndexPoints, spans
+from svm_xp.kernels.points import IndexPoints
 from svm_xp.kernels.samples import take_samples
+from svm_xp.runtime.spans import spans
 
 # `K[i, j] - K[j, i]` as a share of the largest entry. The first is float64's rounding, and is ignored. Up to the
 # second, as from float32, the solver treats it as an error of the entries. Beyond, the matrix is no kernel.
@@ -21,12 +22,11 @@ NEGLIGIBLE_ASYMMETRY, MAX_ASYMMETRY = 1e-14, 1e-4
 class PrecomputedKernel(Kernel):
     """Left points are rows of a matrix of kernel values, and right points are its columns."""
 
-    entry_nanoseconds = 4.0
     may_use_float32 = False  # Nothing is known of the entries' range.
 
     def __init__(self, backend: Backend, matrix: Array = None, name: str = "X") -> None:
         """`matrix` is the square one of a fit."""
-        self.backend, self._size = backend, None
+        self.backend, self._size, self.entry_nanoseconds = backend, None, 4 * backend.costs.scan
         if matrix is None:
             return
         self._size = np.sqrt(np.abs(to_host(backend.xp.linalg.diagonal(matrix)).astype(np.float64)))
@@ -48,21 +48,20 @@ class PrecomputedKernel(Kernel):
 class CallableKernel(Kernel):
     """`function(A, B)` on tiles of the caller's own samples, by one thread at a time."""
 
-    entry_nanoseconds = 10.0
     may_use_float32 = False
 
     def __init__(self, backend: Backend, function: Callable[..., Any], *, training: bool):
         self.backend, self.function, self.training, self.lock = backend, function, training, threading.Lock()
-        self.name = f"The matrix from kernel={function!r}"
+        self.name, self.entry_nanoseconds = f"The matrix from kernel={function!r}", 17 * backend.costs.entry[0]
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         points, size = IndexPoints(X, rows, dtype), np.ones(len(rows))
         if self.training:
-            for band in _mixed_bands(len(rows), 128):
-                own = points.take(band)
+            for part in _mixed_parts(len(rows), 128):
+                own = points.take(part)
                 block = self.entries(own, own)
                 checked_asymmetry(block, self.backend, self.name)
-                size[band] = np.sqrt(np.abs(to_host(block).diagonal()))
+                size[part] = np.sqrt(np.abs(to_host(block).diagonal()))
         return Embedding(points, size, size)
 
     def fill(self, left: IndexPoints, right: IndexPoints, out: Array) -> None:
@@ -92,12 +91,12 @@ class CallableKernel(Kernel):
         Half of it is mirrored, if the function proves symmetric on the diagonal's tiles and on one more pair.
         """
         backend = self.backend
-        bands = _mixed_bands(len(rows), math.isqrt(backend.tile_entries))
-        points = [IndexPoints(X, rows[band], backend.real) for band in bands]
-        edges = np.cumulative_sum([len(band) for band in bands], include_initial=True).tolist()
+        parts = _mixed_parts(len(rows), math.isqrt(backend.tile_entries))
+        points = [IndexPoints(X, rows[part], backend.real) for part in parts]
+        edges = np.cumulative_sum([len(part) for part in parts], include_initial=True).tolist()
         place = [slice(*pair) for pair in itertools.pairwise(edges)]
         matrix, is_symmetric = backend.empty((len(rows), len(rows)), backend.real), True
-        for i, j in sorted(itertools.combinations_with_replacement(range(len(bands)), 2), key=lambda t: t[1] - t[0]):
+        for i, j in sorted(itertools.combinations_with_replacement(range(len(parts)), 2), key=lambda t: t[1] - t[0]):
             if expired():
                 return None
             tile = self.entries(points[i], points[j])
@@ -108,18 +107,18 @@ class CallableKernel(Kernel):
             if is_tested and is_symmetric:
                 difference, largest = _compare(tile, opposite.T, backend)
                 is_symmetric = difference <= NEGLIGIBLE_ASYMMETRY * largest
-        return matrix, np.argsort(np.concatenate(bands))
+        return matrix, np.argsort(np.concatenate(parts))
 
 
 def checked_asymmetry(matrix: Array, backend: Backend, name: str) -> tuple[float, float]:
     """The largest `K[i, j] - K[j, i]` as a share of the largest entry, and that entry."""
 
-    def compare_band(rows: slice) -> HostArray:
-        pairs = ((matrix[rows, columns], matrix[columns, rows].T) for columns in bands if columns.start <= rows.start)
+    def compare_rows(rows: slice) -> HostArray:
+        pairs = ((matrix[rows, columns], matrix[columns, rows].T) for columns in parts if columns.start <= rows.start)
         return np.max([_compare(*pair, backend) for pair in pairs], axis=0)
 
-    bands = spans(matrix.shape[0], math.isqrt(backend.tile_entries) // 4)
-    difference, largest = np.max(backend.map(compare_band, bands[::-1]), axis=0).tolist()
+    parts = spans(matrix.shape[0], math.isqrt(backend.tile_entries) // 4)
+    difference, largest = np.max(backend.map(compare_rows, parts[::-1]), axis=0).tolist()
     if difference > MAX_ASYMMETRY * largest:
         raise ValueError(
             f"{name} is not symmetric: K[i, j] and K[j, i] differ by up to {difference:.3g}, among values up to "
@@ -136,7 +135,7 @@ def _compare(tile: Array, other: Array, backend: Backend) -> tuple[float, float]
     return tuple(to_host(xp.stack([xp.max(xp.abs(difference)), xp.max(xp.abs(tile))])).tolist())
 
 
-def _mixed_bands(n_rows: int, longest: int) -> list[HostArray]:
-    """Each is a sample of all the rows, so that a test within bands also covers pairs from far apart."""
+def _mixed_parts(n_rows: int, longest: int) -> list[HostArray]:
+    """Each is a sample of all the rows, so that a test within parts also covers pairs from far apart."""
     count = -(-n_rows // longest)
     return [np.arange(first, n_rows, count) for first in range(count)]

@@ -11,12 +11,11 @@ from scipy.optimize import Bounds, minimize
 from scipy.special import expit, log_softmax
 
 from svm_xp.backends import HostArray
-from svm_xp.kernels import Gram
-from svm_xp.kernels.points import spans
 from svm_xp.problems.formulations import Formulation
+from svm_xp.problems.groups import ProblemGroup
 from svm_xp.problems.machines import Machines, Solved
 from svm_xp.problems.trainer import Trainer
-from svm_xp.problems.waves import Wave
+from svm_xp.runtime.spans import spans
 from svm_xp.solver import Status
 
 N_FOLDS = 5
@@ -76,19 +75,22 @@ class Calibrator:
         for fold in range(N_FOLDS):
             self.means[solved.machines[own], fold] = _mean(decisions, self.fold_weights[fold, solved.rows] * used)[own]
 
-    def add_wave(self, wave: Wave, gram: Gram, formulation: Formulation, machines: Machines, tol: float) -> None:
-        """Solve the wave's folds as one batch, on its cache and from its solution."""
+    def add_group(self, group: ProblemGroup, formulation: Formulation, machines: Machines, tol: float) -> None:
+        """Solve the group's folds as one batch, on its cache and from its solution."""
         # Equal rows share a variable, which may then be held out in several folds. Otherwise one layer holds all.
         n_layers = N_FOLDS if np.count_nonzero(self.counts, axis=0).max() > 1 else 1
-        scores, signs, counts = np.zeros((3, len(wave.machines), n_layers, gram.n_variables))
+        scores, signs, counts = np.zeros((3, len(group.machines), n_layers, group.index_map.n_variables))
         starts, tol = [machines.beta] * N_FOLDS, min(FOLD_TOL_FACTOR * tol, max(MAX_FOLD_TOL, tol))
-        for solved in self.trainer.solve(wave, gram, [formulation], self.fold_weights, starts, tol, self.spreads):
+        for solved in self.trainer.solve(group, [formulation], self.fold_weights, starts, tol, self.spreads):
             own_counts = self.counts[solved.weightings[:, None], solved.rows]
-            problem, variable = np.nonzero(own_counts * wave.layouts.real[wave.layout_of[solved.members]])
+            problem, variable = np.nonzero(own_counts * group.index_map.real[group.view_of[solved.members]])
             places = solved.members[problem], solved.weightings[problem] % n_layers, variable
+            decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
+            # Unless both have found their margin, a fold takes the model's scale.
+            unscaled = (solved.margins == 0) | (machines.status[solved.machines] == Status.NO_MARGIN.value)
+            decisions *= np.where(unscaled, solved.divisors / machines.divisor[solved.machines], 1)[:, None]
             # The intercept is arbitrary within a range if no variable is free. So a fold takes the one at which it
             # agrees with the model on average, on the rows that both were trained on.
-            decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
             own_mean = _mean(decisions, self.fold_weights[solved.weightings[:, None], solved.rows] * used)
             decisions += (self.means[solved.machines, solved.weightings] - own_mean)[:, None]
             scores[places], counts[places] = decisions[problem, variable], own_counts[problem, variable]
@@ -100,16 +102,16 @@ class Calibrator:
         if self.is_softmax:
             used, present = counts[0] > 0, (positive * counts).any(axis=1)
             own = np.ix_(present, used)
-            classes = wave.machines[present]
+            classes = group.machines[present]
             self.parameters[np.ix_(classes, np.r_[:3, 3 + classes])] = fit_softmax(
                 scores[own], positive[own], counts[0, used]
             )
             return
 
         def fit_part(part: slice) -> None:
-            self.parameters[wave.machines[part]] = fit_sigmoids(scores[part], positive[part], counts[part])
+            self.parameters[group.machines[part]] = fit_sigmoids(scores[part], positive[part], counts[part])
 
-        gram.backend.map(fit_part, spans(len(scores), 2**15 // scores.shape[1]))
+        self.trainer.data.backend.map(fit_part, spans(len(scores), 2**15 // scores.shape[1]))
 
     def finish(self) -> HostArray:
         """The parameters of each machine: see `Model.calibration`. A pair with an absent class is a sure thing."""

@@ -11,7 +11,6 @@ import numpy as np
 
 from svm_xp.backends import HostArray
 from svm_xp.solver import Duals, Solution, Status
-from svm_xp.solver.precision import SAFETY
 
 # Stands in for an infinite C. No coefficient can come near it and still be resolved.
 LARGEST_BOUND = 1e100
@@ -49,7 +48,7 @@ class Formulation(ABC):
         return 1.0
 
     def intercepts(self, duals: Duals, solution: Solution) -> HostArray:
-        return solution.levels.sum(axis=1) / solution.levels.shape[1]
+        return solution.biases.sum(axis=1) / solution.biases.shape[1]
 
     def margins(self, solution: Solution) -> HostArray:
         """What each decision function is divided by, or 0 where that cannot be told from zero."""
@@ -66,11 +65,12 @@ class Regression(Formulation):
 
     def unit(self, targets: HostArray, weights: HostArray, tol: float) -> float:
         """The gap is in the units of the targets, so `tol` shrinks with targets that it would otherwise hide."""
-        order = np.argsort(targets)
-        totals = np.cumsum(weights[order])
-        low, high = targets[order[np.searchsorted(totals, totals[-1] * np.array([0.16, 0.84]))]]
-        # For normal targets both are the standard deviation. The first ignores outliers, but can be zero.
-        deviation = np.sqrt(np.average((targets - np.average(targets, weights=weights)) ** 2, weights=weights))
+        order, shares = np.argsort(targets), weights / weights.sum()
+        low, high = targets[order[np.searchsorted(shares[order].cumsum(), (0.16, 0.84))]]
+        if high - low >= 2 * SMALL_TARGETS:
+            return 1.0
+        # For normal targets, half that range is the standard deviation. It ignores outliers, but can be zero.
+        deviation = np.sqrt(shares @ (targets - shares @ targets) ** 2)
         spread = max((high - low) / 2, deviation / 1e4) if high > low else deviation
         resolvable = 1e-11 * np.abs(targets).max() / tol
         return min(1.0, max(spread / SMALL_TARGETS, resolvable)) or 1.0
@@ -105,7 +105,7 @@ class NuClassification(Homogeneous):
         return np.zeros_like(signs), np.stack([each_side, -each_side], axis=1)
 
     def margins(self, solution: Solution) -> HostArray:
-        margin = (solution.levels[:, 1] - solution.levels[:, 0]) / 2
+        margin = (solution.biases[:, 1] - solution.biases[:, 0]) / 2
         resolved = np.where(solution.status == Status.CONVERGED.value, 4 * solution.worst_gap, 0)
         return np.where(margin > resolved, margin, 0)
 
@@ -121,12 +121,10 @@ class OneClass(Homogeneous):
 
         The rows on the boundary have decision values within `tol` of zero, and would otherwise fall on either side.
         """
-        highest = solution.gradient + SAFETY * solution.error + 1e-12 * np.abs(solution.gradient) + 1e-300
+        highest = solution.gradient + solution.error_bounds + 1e-12 * np.abs(solution.gradient) + 1e-300
         clear = np.max(highest, axis=1, where=solution.beta < duals.upper, initial=-np.inf)
-        level = super().intercepts(duals, solution)
-        return np.where(
-            np.isfinite(clear) & (solution.status == Status.CONVERGED.value), np.maximum(level, clear), level
-        )
+        bias = super().intercepts(duals, solution)
+        return np.where(np.isfinite(clear) & (solution.status == Status.CONVERGED.value), np.maximum(bias, clear), bias)
 
 
 def largest_feasible_nu(class_totals: HostArray, *, one_vs_rest: bool) -> float:

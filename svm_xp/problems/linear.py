@@ -14,17 +14,17 @@ from svm_xp.problems.model import Model
 
 def with_weight_vectors(model: Model, kernel: LinearKernel, X: Any) -> Model:
     """Sum the vectors about the kernel's origin, where they keep their digits, and move the intercept."""
-    frame, shape = kernel.frame, (len(model.intercept), X.shape[1])
+    centring, shape = kernel.centring, (len(model.intercept), X.shape[1])
     if not model.support.size:
         return replace(model, coef=sp.csr_array(shape) if sp.issparse(X) else np.zeros(shape))
-    vectors = frame.shifted(X, model.support)
+    vectors = centring.shifted(X, model.support)
     if not sp.issparse(X):
-        coef = model.machine_coefficients() @ (vectors.toarray() if frame.sparse else to_host(vectors))
-        return replace(model, coef=coef, intercept=model.intercept - coef @ frame.origin)
+        coef = model.machine_coefficients() @ (vectors.toarray() if centring.sparse else to_host(vectors))
+        return replace(model, coef=coef, intercept=model.intercept - coef @ centring.origin)
     columns = np.unique(vectors.indices)
     compact = model.machine_coefficients() @ keep_columns(vectors, columns)
     coef = sp.csr_array((compact.data, columns[compact.indices], compact.indptr), shape).sorted_indices()
-    at_origin = keep_columns(coef, frame.origin_columns) @ np.append(frame.origin, 0)
+    at_origin = keep_columns(coef, centring.origin_columns) @ np.append(centring.origin, 0)
     return replace(model, coef=coef, intercept=model.intercept - at_origin)
 
 

@@ -17,7 +17,7 @@ class Solved(NamedTuple):
 
     step: int  # On the path of formulations.
     weightings: HostArray
-    members: HostArray  # Each machine's place in its wave ...
+    members: HostArray  # Each machine's place in its group ...
     machines: HostArray  # ... and in the model.
     # These three are (problems, variables).
     rows: HostArray  # Of the training set.

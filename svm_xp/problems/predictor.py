@@ -1,4 +1,4 @@
-"""Evaluate a model on one backend, a band of rows at a time."""
+"""Evaluate a model on one backend, a tile of rows at a time."""
 
 import itertools
 import math
@@ -10,72 +10,66 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, DType, HostArray, to_host
+from svm_xp.gram.plan import gains_from_float32
 from svm_xp.kernels import Kernel
 from svm_xp.kernels.formulas import Embedding
-from svm_xp.kernels.gram import overflow_error
-from svm_xp.kernels.points import spans
+from svm_xp.kernels.places import order_by_place
+from svm_xp.kernels.rounding import FLOAT32_EPS, NEGLIGIBLE_ENTRY, SAFETY, Rounding, overflow_error
 from svm_xp.kernels.samples import count_samples, moved_samples
 from svm_xp.problems.decisions import Decider
 from svm_xp.problems.linear import WeightVectors
 from svm_xp.problems.model import Model
+from svm_xp.runtime.spans import spans
 
-# Less work than this is done in full precision at once.
-MIN_NANOSECONDS_FOR_FLOAT32 = 1e6
-# Rows on which float32's error bars are put to the test, and how far they must exceed its errors.
-SAMPLE_ROWS, SAMPLE_SAFETY = 16, 8
+SAMPLE_ROWS = 16  # On these, float32's modelled errors are put to the test.
+SAMPLE_SAFETY = 2 * SAFETY  # Twice the solver's, since so few rows are seen.
+MIN_CLASS_FOR_OWN_SUMS = 128  # With fewer support vectors in a class, tiles that span classes are quicker.
 
 
 class Expansion:
-    """The support vectors and coefficients in one precision, ready for kernel products."""
+    """The support vectors and coefficients in one precision, ready for kernel sums."""
 
     def __init__(self, model: Model, kernel: Kernel, vectors: Any, rows: HostArray, dtype: DType) -> None:
         backend, scheme = kernel.backend, model.scheme
-        self.model, self.kernel, self.dtype, self.tile_entries = model, kernel, dtype, backend.tile_entries
-        self.embedding = kernel.embed(vectors, rows, dtype)
-        self.intercept = backend.array(model.intercept)
+        self.model, self.kernel, self.dtype = model, kernel, dtype
         # A class's vectors are summed together for all its pairs. Other schemes need no classes.
         sizes = model.n_support if scheme.is_pairwise else [len(rows)]
-        starts = np.cumulative_sum(sizes, include_initial=True).tolist()
-        self.n_groups = len(sizes)
-        coefficients = backend.array(np.ascontiguousarray(model.dual_coef.T), dtype)
-        self.strips = []
-        for strip in spans(len(rows), backend.tile_entries // 512):
-            edges = np.clip(starts, strip.start, strip.stop).tolist()
-            pieces = [
-                (group, slice(start - strip.start, stop - strip.start), coefficients[start:stop, :])
-                for group, (start, stop) in enumerate(itertools.pairwise(edges))
-                if start < stop
-            ]
-            self.strips.append((self.embedding.points.span(strip), pieces))
+        self.edges = np.cumulative_sum(sizes, include_initial=True).tolist()
+        # Only float32 leaves entries out, so only there do places matter.
+        self.negligible, order = 0.0, np.arange(len(rows))
+        if dtype != backend.real and (placed := order_by_place(kernel, vectors, rows)) is not None:
+            by_class = np.argsort(np.searchsorted(self.edges, placed, "right"), kind="stable")
+            self.negligible, order = NEGLIGIBLE_ENTRY, placed[by_class]
+        self.order, self.embedding = order, kernel.embed(vectors, rows[order], dtype)
+        self.coefficients = backend.array(model.dual_coef.take(order, axis=1), dtype)
+        self.intercept = backend.array(model.intercept)
         if scheme.is_pairwise:
             first, second = scheme.pairs
             self.halves = [backend.array(c * scheme.n_slots + s) for c, s in ((first, second - 1), (second, first))]
 
     def decisions(self, embedded: Embedding) -> Array:
-        backend, xp, points = self.kernel.backend, self.kernel.backend.xp, embedded.points
-        sums: list[Any] = [None] * self.n_groups
-        for vectors, pieces in self.strips:
-            backend.stop_if_abandoned()
-            entries = self.kernel.entries(points, vectors)
-            for group, columns, coefficients in pieces:
-                part = entries[:, columns] @ coefficients
-                sums[group] = part if sums[group] is None else xp.astype(sums[group], backend.real) + part
-        if self.n_groups == 1:
-            return sums[0] + self.intercept
-        shape = len(points), self.model.scheme.n_slots
-        table = xp.concat([backend.zeros(shape) if part is None else part for part in sums], axis=1)
+        kernel, xp, points, vectors = self.kernel, self.kernel.backend.xp, embedded.points, self.embedding.points
+        n_classes = len(self.edges) - 1
+        if n_classes == 1:
+            return kernel.own_sums(points, vectors, self.coefficients, self.negligible).T + self.intercept
+        if kernel.needs_no_entries(points) and len(vectors) >= MIN_CLASS_FOR_OWN_SUMS * n_classes:
+            classes = [slice(*pair) for pair in itertools.pairwise(self.edges)]
+            sums = [kernel.own_sums(points, vectors.span(c), self.coefficients[:, c], self.negligible) for c in classes]
+            table = xp.concat(sums).T
+        else:
+            table = kernel.tiled_sums(points, vectors, self.coefficients, self.edges).T
         return xp.take(table, self.halves[0], axis=1) + xp.take(table, self.halves[1], axis=1) + self.intercept
 
     def errors(self, embedded: Embedding) -> Array:
-        """Error bars for float32: the entries' random errors, and the rounding of their long sums."""
-        factors = np.stack([embedded.noise, embedded.size], axis=1)
-        return self.kernel.backend.array(factors) @ self._error_rates
+        """The modelled error of each float32 decision value."""
+        noise, size = (self.kernel.backend.array(array[:, None]) for array in (embedded.noise, embedded.size))
+        return Rounding(FLOAT32_EPS, FLOAT32_EPS / SAMPLE_SAFETY, self.negligible).error(noise, size, *self._norms)
 
     @cached_property
-    def _error_rates(self) -> Array:
-        magnitudes, eps = abs(self.model.machine_coefficients()), np.finfo(np.float32).eps
-        random = 8 * np.sqrt(magnitudes**2 @ self.embedding.noise**2)
-        return self.kernel.backend.array(eps * np.stack([random, magnitudes @ self.embedding.size]))
+    def _norms(self) -> list[Array]:
+        coefficients, embedding = self.model.machine_coefficients()[:, self.order], self.embedding
+        walk, pile = np.sqrt(coefficients**2 @ embedding.noise**2), abs(coefficients) @ embedding.size
+        return [self.kernel.backend.array(norm) for norm in (walk, pile, np.abs(coefficients.sum(axis=1)))]
 
 
 class Predictor:
@@ -107,13 +101,13 @@ class Predictor:
         """`finish` of the decision values in full precision, for all or some rows of `X`."""
         xp = self.backend.xp
 
-        def evaluate_band(band: slice) -> HostArray:
-            values = self._decisions(X, np.arange(band.start, band.stop) if rows is None else rows[band])
+        def evaluate_part(part: slice) -> HostArray:
+            values = self._decisions(X, np.arange(part.start, part.stop) if rows is None else rows[part])
             if not to_host(xp.all(xp.isfinite(values))):
                 raise overflow_error()
             return to_host(finish(values))
 
-        results = self.backend.map(evaluate_band, self._bands(count_samples(X) if rows is None else len(rows)))
+        results = self.backend.map(evaluate_part, self._row_tiles(count_samples(X) if rows is None else len(rows)))
         return results[0] if len(results) == 1 else np.concatenate(results)
 
     def winners(self, X: Any) -> HostArray:
@@ -122,37 +116,37 @@ class Predictor:
         if kernel is None or not self._gains_from_float32(X, kernel):
             return self.evaluate(X, decider.winners)
         quick = self._expansion(kernel, self.backend.xp.float32)
-        widening = self._widening(X, quick)
+        safety, order = self._safety(X, quick), np.arange(n_rows)
+        if quick.negligible and (placed := order_by_place(kernel, X, order)) is not None:
+            order = placed
 
-        def guess_band(band: slice) -> HostArray:
-            embedded = kernel.embed(X, np.arange(band.start, band.stop), quick.dtype)
+        def guess(part: slice) -> HostArray:
+            embedded = kernel.embed(X, order[part], quick.dtype)
             values = quick.decisions(embedded)
-            certain = to_host(decider.is_certain(values, widening * quick.errors(embedded)))
+            certain = to_host(decider.is_certain(values, safety * quick.errors(embedded)))
             return np.where(certain & (embedded.noise < 1e4), to_host(decider.winners(values)), -1)
 
-        winners = np.concatenate(self.backend.map(guess_band, self._bands(n_rows)))
+        winners = np.empty(n_rows, np.intp)
+        winners[order] = np.concatenate(self.backend.map(guess, self._row_tiles(n_rows)))
         if (doubtful := np.flatnonzero(winners < 0)).size:
             winners[doubtful] = self.evaluate(X, decider.winners, doubtful)
         return winners
 
     def _gains_from_float32(self, X: Any, kernel: Kernel) -> bool:
-        n_rows, xp = count_samples(X), self.backend.xp
-        work = n_rows * len(self._rows) * kernel.entry_nanoseconds
-        if not kernel.may_use_float32 or work < MIN_NANOSECONDS_FOR_FLOAT32 or n_rows < 4 * SAMPLE_ROWS:
+        n_rows = count_samples(X)
+        if n_rows < 4 * SAMPLE_ROWS or self.model.scheme.n_machines > len(self._rows):  # Then the votes cost most.
             return False
-        if self.model.scheme.n_machines > len(self._rows):  # The votes cost more than the kernel.
+        if not gains_from_float32(kernel, n_rows * len(self._rows) / 3):  # Its check costs thrice the solver's.
             return False
-        if not self.backend.has_true_float32():
-            return False
-        quick = self._expansion(kernel, xp.float32)
+        quick = self._expansion(kernel, self.backend.xp.float32)
         return quick.embedding.suits_float32() and bool(1e-9 < np.abs(self.model.dual_coef).max() < 1e9)
 
-    def _widening(self, X: Any, quick: Expansion) -> float:
-        """The factor that puts the error bars well beyond the errors found on a sample of rows."""
+    def _safety(self, X: Any, quick: Expansion) -> float:
+        """The factor that puts the modelled errors well beyond those found on a sample of rows."""
         xp, sample = self.backend.xp, np.arange(SAMPLE_ROWS) * (count_samples(X) // SAMPLE_ROWS)
         embedded = quick.kernel.embed(X, sample, quick.dtype)
         found = to_host(xp.abs(quick.decisions(embedded) - self._decisions(X, sample)))
-        return float(np.max(SAMPLE_SAFETY * found / to_host(quick.errors(embedded)), where=found != 0, initial=1))
+        return SAMPLE_SAFETY * float(np.max(found / to_host(quick.errors(embedded)), where=found != 0, initial=1))
 
     def _decisions(self, X: Any, rows: HostArray) -> Array:
         backend, model = self.backend, self.model
@@ -165,16 +159,16 @@ class Predictor:
         return sums + backend.array(model.intercept)
 
     def _expansion(self, kernel: Kernel, dtype: DType) -> Expansion:
-        kept = self._expansions.get(dtype)
-        if kept is None or kept.tile_entries > self.backend.tile_entries:  # A GPU's tiles follow its free memory.
-            kept = self._expansions[dtype] = Expansion(self.model, kernel, self._vectors, self._rows, dtype)
-        return kept
+        if dtype not in self._expansions:
+            self._expansions[dtype] = Expansion(self.model, kernel, self._vectors, self._rows, dtype)
+        return self._expansions[dtype]
 
-    def _bands(self, n_rows: int) -> list[slice]:
-        """Bands whose kernel tiles, and whose tables of class pairs, each stay within a tile."""
+    def _row_tiles(self, n_rows: int) -> list[slice]:
+        """So many rows at a time that their points, and their tables of class pairs, each stay within a tile."""
         vectors, tile = self.model.support_vectors, self.backend.tile_entries
         n_features = 0 if sp.issparse(vectors) else math.prod(getattr(vectors, "shape", (0, 0))[1:])
         width = max(2 * self.model.scheme.n_machines, n_features)
         if self.kernel is None:
             return spans(n_rows, tile // 4 // width)
-        return self.kernel.bands(n_rows, len(self._rows), longest=tile // width)
+        worth_sharing = n_rows * len(self._rows) * self.kernel.entry_nanoseconds > 2 * self.backend.costs.least_work
+        return spans(n_rows, min(tile // width, tile // 256), self.backend.n_threads if worth_sharing else 1)

@@ -8,19 +8,21 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Backend, HostArray
-from svm_xp.kernels import Gram, KernelSpec, LinearKernel, Source, holds_whole, make_gram
-from svm_xp.kernels.budget import MIN_BUDGET_BYTES
-from svm_xp.kernels.points import spans
+from svm_xp.gram import Source, holds_whole, make_gram
+from svm_xp.kernels import KernelSpec, LinearKernel
+from svm_xp.kernels.places import order_by_place
 from svm_xp.kernels.samples import take_samples
 from svm_xp.kernels.supplied import CallableKernel, PrecomputedKernel
 from svm_xp.problems.formulations import LARGEST_BOUND, Formulation
+from svm_xp.problems.groups import BYTES_PER_VARIABLE, ProblemGroup, max_variables, plan_groups
 from svm_xp.problems.linear import with_weight_vectors
 from svm_xp.problems.machines import Machines, Solved
 from svm_xp.problems.model import Model
 from svm_xp.problems.scheme import Scheme
 from svm_xp.problems.training_set import TrainingSet
-from svm_xp.problems.waves import BYTES_PER_VARIABLE, Wave, max_variables, plan_waves
-from svm_xp.solver import Limits, Start, carry_over, solve
+from svm_xp.runtime.budget import MIN_BUDGET_BYTES
+from svm_xp.runtime.spans import spans
+from svm_xp.solver import Limits, carry_over, solve
 
 
 class Watcher(Protocol):
@@ -58,9 +60,11 @@ class Trainer:
         self.limits = limits if watcher is None else replace(limits, report=watcher.report)
         has_features = isinstance(spec.name, str) and spec.name != "precomputed"
         self.set = TrainingSet(data.backend, data.X, data.labels, data.targets, weightings, has_features=has_features)
-        self.merged_weightings = self.set.merge(weightings)
         self.kernel = spec.bind(data.backend, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
-        self.source = Source(self.kernel, data.X, self.set.rows)
+        if (order := order_by_place(self.kernel, data.X, self.set.rows)) is not None:
+            self.set.reorder(self.set.rows[order])
+        self.merged_weightings = self.set.merge(weightings)
+        self.source = Source(self.kernel, data.X, self.set.rows, order is not None)
         if isinstance(self.kernel, CallableKernel):
             self._tabulate(self.kernel)
 
@@ -78,52 +82,57 @@ class Trainer:
     def new_machines(self) -> Machines:
         return Machines(self.data.scheme, len(self.set.rows))
 
-    def waves(self) -> Iterator[tuple[Wave, Gram]]:
+    def groups(self) -> Iterator[ProblemGroup]:
+        """Each group in turn, with its operator in `self.gram`."""
         data, budget, kernel = self.data, self.limits.budget, self.source.kernel
-        for wave in plan_waves(self.set.labels, data.scheme, self.kind.variables_per_row, kernel, budget):
-            source = self.source.take(wave.rows)
-            n_layouts = data.scheme.n_machines if data.scheme.is_pairwise else 1
-            whole = holds_whole(kernel, wave.layouts.rows.shape[1], n_layouts, budget)
+        for group in plan_groups(self.set.labels, data.scheme, self.kind.variables_per_row, kernel, budget):
+            source = self.source.take(group.rows)
+            n_views = data.scheme.n_machines if data.scheme.is_pairwise else 1
+            whole = holds_whole(kernel, group.index_map.rows.shape[1], n_views, budget)
             # Once time is up, an operator that computes nothing in advance will do.
-            yield wave, make_gram(source, wave.layouts, budget, whole=whole and not self.limits.expired())
+            self.gram = make_gram(source, group.index_map, budget, whole=whole and not self.limits.expired())
+            yield group
+            del self.gram
 
     def solve(
         self,
-        wave: Wave,
-        gram: Gram,
+        group: ProblemGroup,
         path: Sequence[Formulation],
         weights: HostArray,
         starts: Sequence[HostArray] | None,
         tol: float,
         spreads: HostArray | None = None,
     ) -> Iterator[Solved]:
-        """Solve the wave under each row of merged `weights`, for each formulation of the `path`.
+        """Solve the group under each row of merged `weights`, for each formulation of the `path`.
 
         The first formulation begins from the weighting's table in `starts`, and each other from the one before.
         With `spreads`, one for each machine, `tol` is a share of those.
         """
-        n_problems, size = len(wave.machines) * len(weights), gram.n_variables
+        n_problems, size = len(group.machines) * len(weights), group.index_map.n_variables
         few = n_problems * size * BYTES_PER_VARIABLE < 2**24
         for part in spans(n_problems, n_problems if few else max_variables(self.kernel, self.limits.budget) // size):
             members, weightings = np.divmod(np.arange(part.start, part.stop), len(weights))
-            layouts = wave.layout_of[members]
-            rows, slots = (wave.rows[wave.layouts.rows[layouts]], wave.slots[members].repeat(wave.layouts.width, 1))
-            signs = np.where(self.set.labels[rows] == wave.positive_class[members, None], 1.0, -1.0)
+            views = group.view_of[members]
+            rows, slots = (
+                group.rows[group.index_map.rows[views]],
+                group.slots[members].repeat(group.index_map.width, 1),
+            )
+            signs = np.where(self.set.labels[rows] == group.positive_class[members, None], 1.0, -1.0)
             if self.kind.variables_per_row == 2:
                 signs[:, size // 2 :] = -1
-            own_weights = weights[weightings[:, None], rows] * wave.layouts.real[layouts]
-            unit = self.target_unit(tol) if spreads is None else spreads[wave.machines[members]]
+            own_weights = weights[weightings[:, None], rows] * group.index_map.real[views]
+            unit = self.target_unit(tol) if spreads is None else spreads[group.machines[members]]
             last: Solved | None = None
             for step, formulation in enumerate(path):
                 duals = formulation.duals(signs, self.set.targets[rows], own_weights)
-                start = last and carry_over(last.solution, last.duals, duals, tol * np.min(unit))
+                start = None if last is None else carry_over(last.solution, last.duals, duals)
                 if last is None and starts is not None:
                     coefficients = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)])
-                    start = Start(formulation.start_from(coefficients * (own_weights > 0), duals))
+                    start = formulation.start_from(coefficients * (own_weights > 0), duals)
                 if self.watcher is not None:
                     self.watcher.start_batch(len(members))
-                solution = solve(duals, layouts, start, tol, unit, gram, self.limits)
-                machines, margins = wave.machines[members], formulation.margins(solution)
+                solution, self.gram = solve(duals, views, start, tol, unit, self.gram, self.limits)
+                machines, margins = group.machines[members], formulation.margins(solution)
                 intercepts = formulation.intercepts(duals, solution)
                 last = Solved(
                     step, weightings, members, machines, rows, slots, signs, duals, solution, intercepts, margins

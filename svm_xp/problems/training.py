@@ -1,6 +1,6 @@
 """Fit a path of formulations under several weightings. A plain fit has one of each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from svm_xp.backends import HostArray
 from svm_xp.problems.calibration import Calibrator, Folds
 from svm_xp.problems.formulations import Formulation
-from svm_xp.problems.machines import Machines, Solved
+from svm_xp.problems.machines import Machines
 from svm_xp.problems.model import Model
 from svm_xp.problems.trainer import Trainer
 
@@ -35,7 +35,6 @@ def fit_path(
     tol: float,
     folds: Sequence[Folds | None],
     earlier: Model | None = None,
-    on_solved: Callable[[Solved], None] = lambda _: None,
 ) -> list[list[Fit]]:
     """For each formulation, a fit for each of the trainer's weightings.
 
@@ -54,11 +53,8 @@ def fit_path(
         return Fit(trainer, formulation, weights, trainer.new_machines(), calibrator)
 
     grid = [[new_fit(step, *both) for both in zip(trainer.weightings, folds, strict=True)] for step in path]
-    for wave, gram in trainer.waves():
-        if len(path) > 1:
-            gram.expect_all()
-        for solved in trainer.solve(wave, gram, path, weightings, starts, tol):
-            on_solved(solved)
+    for group in trainer.groups():
+        for solved in trainer.solve(group, path, weightings, starts, tol):
             for weighting in set(solved.weightings.tolist()):
                 fit = grid[solved.step][weighting]
                 fit.machines.store(solved, weighting)
@@ -66,5 +62,5 @@ def fit_path(
                     fit.calibrator.note_model(solved, weighting)
         for fit in chain.from_iterable(grid):
             if fit.calibrator is not None:  # Afterwards, so that the model is the same to the bit without.
-                fit.calibrator.add_wave(wave, gram, fit.formulation, fit.machines, tol)
+                fit.calibrator.add_group(group, fit.formulation, fit.machines, tol)
     return grid

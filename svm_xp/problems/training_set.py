@@ -6,10 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Backend, HostArray, to_host
-from svm_xp.kernels.points import spans
-
-# Fewer rows are solved in so few rounds that neither their order nor their repeats matter.
-MIN_ROWS_TO_ARRANGE = 1500
+from svm_xp.runtime.spans import spans
 
 
 class TrainingSet:
@@ -33,16 +30,22 @@ class TrainingSet:
         used = np.flatnonzero(weights)
         leader = np.arange(len(weights))
         rows = used
-        if has_features and len(used) >= MIN_ROWS_TO_ARRANGE:
+        # Fewer rows are solved in so few rounds that neither their order nor their repeats matter.
+        if has_features and len(used) >= backend.costs.max_whole:
             if _keeps_equal_weights_equal(weightings, labels, weights):
                 leader = _first_equal_rows(backend, X, np.vstack([labels, targets, weights]))
             rows = np.random.default_rng(0).permutation(used[leader[used] == used])
-        self.rows = rows[np.argsort(labels[rows], kind="stable")]
-        self.labels, self.targets = labels[self.rows], targets[self.rows]
-        places = np.full(len(weights), -1)
-        places[self.rows] = np.arange(len(rows))
-        self.merged_into = places[leader]
+        self._all_labels, self._all_targets, self._leader = labels, targets, leader
         self.has_repeats = len(rows) < len(used)
+        self.reorder(rows)
+
+    def reorder(self, rows: HostArray) -> None:
+        """Put the rows in this order within each class."""
+        self.rows = rows[np.argsort(self._all_labels[rows], kind="stable")]
+        self.labels, self.targets = self._all_labels[self.rows], self._all_targets[self.rows]
+        places = np.full(len(self._leader), -1)
+        places[self.rows] = np.arange(len(rows))
+        self.merged_into = places[self._leader]
 
     def merge(self, values: HostArray) -> HostArray:
         """Sum each row of `values`, which has a column for each of the caller's rows."""

@@ -11,14 +11,13 @@ The gradient is `linear - K @ beta`. Moving weight from a variable `j` that can 
 `i` that can rise gains when `gradient[i] > gradient[j]`. The largest such difference is the KKT
 gap, and a problem is solved when that is at most `tol`.
 
-`driver` has the outer loop, `rounds` the decomposition method, and `backends.smo_rules` the pair
-step of Fan, Chen and Lin, "Working set selection using second order information for training
-support vector machines" (2005).
+`decomposition` has the rounds that do the work, and `backends.portable.smo` the pair steps within them, after Fan,
+Chen and Lin, "Working set selection using second order information for training support vector machines" (2005).
 """
 
-from svm_xp.solver.continuation import Start, carry_over
+from svm_xp.solver.continuation import carry_over
 from svm_xp.solver.driver import solve
 from svm_xp.solver.duals import Duals, Solution, Status
 from svm_xp.solver.limits import Limits
 
-__all__ = ["Duals", "Limits", "Solution", "Start", "Status", "carry_over", "solve"]
+__all__ = ["Duals", "Limits", "Solution", "Status", "carry_over", "solve"]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from svm_xp.backends import HostArray
-from svm_xp.backends.smo_rules import in_group
-from svm_xp.solver.optimality import is_free
+from svm_xp.backends.portable.smo_rules import in_group
+from svm_xp.solver.kkt import is_free
 
 
 class Duals(NamedTuple):
@@ -22,6 +22,11 @@ class Duals(NamedTuple):
     @property
     def n_groups(self) -> int:
         return self.sums.shape[1]
+
+    @property
+    def first_gap(self) -> float:
+        """About the KKT gap of the zero function. Without a linear term there is no such scale."""
+        return 2 * float(np.abs(self.linear).max()) or np.inf
 
     def select(self, problems: HostArray) -> "Duals":
         return Duals(*(array[problems] for array in self))
@@ -68,8 +73,8 @@ class Status(IntEnum):
 class Solution(NamedTuple):
     beta: HostArray
     gradient: HostArray
-    error: HostArray  # About the most by which rounding has moved each entry of the gradient.
-    levels: HostArray  # (problems, groups): the gradient that the free variables share.
+    error_bounds: HostArray  # The most by which rounding has moved each entry of the gradient.
+    biases: HostArray  # (problems, groups): the gradient that the free variables share.
     gap: HostArray
     worst_gap: HostArray  # The most that the gap can be, rounding included.
     steps: HostArray

@@ -10,8 +10,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from svm_xp.backends import Array, Backend, HostArray, to_host
-from svm_xp.backends.smo_rules import in_group
-from svm_xp.kernels.points import spans
+from svm_xp.backends.portable.smo_rules import in_group
+from svm_xp.runtime.spans import spans
 from svm_xp.solver.duals import Duals
 from svm_xp.solver.limits import Limits
 
@@ -20,11 +20,11 @@ TO_BOUNDARY = 0.995  # The share of the way to the nearest bound that a step may
 
 
 class Point(NamedTuple):
-    """Each array but `levels` is `(2, variables)`: the lower bound's side, then the upper's."""
+    """Each array but `biases` is `(2, variables)`: the lower bound's side, then the upper's."""
 
     slacks: Array  # The distance to each bound. Keeping both keeps the digits of the nearer.
     prices: Array  # The bounds' multipliers.
-    levels: Array  # The sums' multipliers.
+    biases: Array  # The sums' multipliers.
 
 
 def interior_point(factor: Array, duals: Duals, beta: HostArray, backend: Backend, limits: Limits) -> HostArray | None:
@@ -93,9 +93,9 @@ class LowRankDual:
 
         def direction(wanted_products: Array) -> Point:
             wanted_prices = wanted_products / slacks
-            change, levels = system.solve(slope + wanted_prices[0, :] - wanted_prices[1, :], missing)
+            change, biases = system.solve(slope + wanted_prices[0, :] - wanted_prices[1, :], missing)
             slack_change = self.signs * change
-            return Point(slack_change, wanted_prices - prices - prices * slack_change / slacks, levels)
+            return Point(slack_change, wanted_prices - prices - prices * slack_change / slacks, biases)
 
         def longest(step: Point) -> float:
             steepest = xp.minimum(xp.min(step.slacks / slacks), xp.min(step.prices / prices))
@@ -114,14 +114,14 @@ class LowRankDual:
         return moved(step, length) if length > 1e-8 else None
 
     def _residuals(self, point: Point) -> tuple[Array, Array]:
-        """The gradient less its group's level, and what each sum lacks."""
+        """The gradient less its group's bias, and what each sum lacks."""
         totals = self.rows @ self.beta(point)
-        slope = self.linear - self.xp.concat([totals[: self.rank], point.levels]) @ self.rows
+        slope = self.linear - self.xp.concat([totals[: self.rank], point.biases]) @ self.rows
         return slope, self.sums - totals[self.rank :]
 
 
 class NewtonSystem:
-    """`(D + V @ V.T) @ change + A.T @ levels = slope`, with `A @ change = missing`.
+    """`(D + V @ V.T) @ change + A.T @ biases = slope`, with `A @ change = missing`.
 
     Eliminating a variable divides by its stiffness `D`, which tends to zero for the free ones.
     That is what breaks the usual normal equations. So the softest variables, as many as can be

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from svm_xp.kernels import Budget
+from svm_xp.runtime.budget import Budget
 
 
 @dataclass(frozen=True)

@@ -1,111 +1,197 @@
-"""Choose the variables of the next round, on the device and without waiting for it.
+"""Choose the working sets of the next round, on the device and without waiting for it.
 
-A working set has free variables to adjust, and violators to bring in from both ends of the gap.
-It always holds the worst violating pair, which is what makes the rounds converge.
+A round takes as many violators from the up set as from the low set, after some *retained* variables:
+
+- Usually, the free variables of the last round. Without them, rounds undo each other.
+- If the free variables outnumber a working set, the neighbours of the worst violator. Progress is then slow because
+  near rows trade weight from round to round, and solving a whole neighbourhood at once settles it.
+- In a round of several sets, any free variables. The choice is then cut into sets by place.
+
+A round of one set always has the worst violating pair, which is what makes the rounds converge.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from svm_xp.backends import Array, Backend
+from svm_xp.backends import Array, Backend, HostArray
+from svm_xp.backends.portable.smo_rules import in_group
+from svm_xp.solver.iterate import Iterate
+from svm_xp.solver.kkt import Slopes, Variables, is_free
+from svm_xp.solver.schedule import Shape
 
-# How much of a working set may stay for the next round. Without that, rounds undo each other.
-KEPT_SHARE = 5 / 8
-# How much of it goes to the neighbours of the worst violator, where those are used.
-NEIGHBOUR_SHARE = 7 / 8
-# How much of a warm start's first set goes to the variables that were nearest the margin.
-TIGHTEST_SHARE = 15 / 16
-# With fewer free variables than this share of the set, most support vectors end at a bound. The
-# worst violators then crowd together and a few would do for all, so a random draw gains more.
-DRAW_BELOW_FREE_SHARE = 0.35
+FREE_SHARE, NEIGHBOUR_SHARE = 5 / 8, 7 / 8  # Of a round's variables, the most that are retained.
+# With fewer retained than this share, most support vectors end at a bound. The worst violators then lie close
+# together and a few would do for all, so a random draw of violators gains more.
+DRAW_BELOW_SHARE = 0.35
+TINY = 1e-30
 
 
-class Claims(NamedTuple):
-    """Variables with a claim to a place: those of positive `strength`, the strongest first."""
+class Retained(NamedTuple):
+    """Those of positive `priority` get a place."""
 
     positions: Array
-    strength: Array
+    priority: Array
 
 
-def violations(ends: list[Array], slopes: list[Array], last: Claims | None, backend: Backend) -> list[Array]:
-    """The `ends` measured from each group's level, so that a violator's value is positive.
+class WorkingSets(NamedTuple):
+    """Each array has a row for each problem, in which its sets stand one after the other."""
 
-    The level is the mean gradient of the last set's free variables, or else the middle of the gap.
-    """
-    xp, measured = backend.xp, []
-    for rising, falling, top, bottom in zip(ends[::2], ends[1::2], slopes[::2], slopes[1::2], strict=True):
-        level = xp.where(xp.isfinite(top - bottom), (top - bottom) / 2, 0.0)
-        if last is not None:
-            places = backend.each_row(level), last.positions
-            gradient = backend.pick(rising, *places)
-            free = xp.isfinite(gradient + backend.pick(falling, *places))
-            count = xp.sum(xp.astype(free, level.dtype), axis=1)
-            level = xp.where(count > 0, xp.sum(xp.where(free, gradient, 0.0), axis=1) / count, level)
-        measured += [rising - level[:, None], falling + level[:, None]]
-    return measured
+    positions: Array
+    is_new: Array  # Whether it was not retained.
+    beta: Array
+    gradient: Array  # Only differences matter, so it is measured from its group's top, which keeps float32's digits.
+    lower: Array
+    upper: Array
+    # Of the whole problem, as a column each:
+    gap: Array
+    n_violators: Array
+    n_free: Array
 
 
 class Selector:
-    def __init__(self, n_variables: int, backend: Backend) -> None:
-        self.backend, self.xp = backend, backend.xp
-        self._rng = np.random.default_rng(0)
-        self._factors = backend.array(1 - self._rng.random(2 * n_variables) / 2)
-        self._huge, self._tiny = float(self.xp.finfo(backend.real).max) / 2, 1e-30
-        self._infinity = backend.array(np.full((1, 1), np.inf))
-        self.redraw()
+    def __init__(self, iterate: Iterate) -> None:
+        self.iterate, self.backend, self.xp = iterate, iterate.backend, iterate.backend.xp
+        self.is_whole, self.n_variables = iterate.gram.is_whole, iterate.gram.n_variables
+        self._last: tuple[HostArray, Retained] | None = None
+        if not self.is_whole:
+            self._rng = np.random.default_rng(0)
+            self._factors = self.backend.array(1 - self._rng.random(2 * self.n_variables) / 2)
 
-    def redraw(self) -> None:
-        """Give each variable a new random factor, for draws and to keep ties from slowing `top_k`."""
-        n_variables = self._factors.shape[0] // 2
-        start = int(self._rng.integers(n_variables))
-        self._luck = self._factors[start : start + n_variables]
+    def select(self, problems: HostArray, shape: Shape) -> WorkingSets:
+        if self.is_whole:
+            return WorkingSets(*self.iterate.scan(problems, self._everything))
+        jitter = self._jitter(self.n_variables)
+        sets = WorkingSets(*self.iterate.scan(problems, lambda some: self._choose(some, shape, jitter)))
+        return sets if shape.n_sets == 1 else self._cut_by_place(int(problems[0]), sets, shape)
 
-    def staying(self, last: Claims, size: int, n_ends: int) -> Claims:
-        """The free variables of the last set, its newcomers first."""
-        best, strength = self._strongest(last.strength, KEPT_SHARE * size, n_ends)
-        return Claims(self.backend.pick(last.positions, self.backend.each_row(best), best), strength)
+    def remember(self, problems: HostArray, sets: WorkingSets, beta: Array) -> None:
+        """Note who is free after the round. Newcomers have priority, so that the retained ones keep changing."""
+        if not self.is_whole:
+            xp, free = self.xp, is_free(beta, sets.lower, sets.upper)
+            priority = xp.astype(free, xp.int32) + xp.astype(free & sets.is_new, xp.int32)
+            self._last = problems, Retained(sets.positions, priority)
 
-    def neighbours(self, violation: Array, closeness: Array, size: int, n_ends: int) -> Claims:
-        """The free or violating variables that are closest to some point.
+    def violations(self, problems: HostArray, slopes: Slopes, last: Retained | None = None) -> list[Array]:
+        """Measured from the mean gradient of the last round's free variables, or else from the middle of the gap."""
+        backend, xp, biases = self.backend, self.xp, slopes.midpoints(self.xp)
+        if last := last or self._last_round(problems):
+            places = backend.each_row(last.positions), last.positions
+            for group, (up, low) in enumerate(zip(slopes.sides[::2], slopes.sides[1::2], strict=True)):
+                gradient = backend.pick(up, *places)
+                free = xp.isfinite(gradient + backend.pick(low, *places))
+                count = xp.sum(xp.astype(free, gradient.dtype), axis=1)
+                mean = xp.sum(xp.where(free, gradient, 0.0), axis=1) / count
+                biases[group] = xp.where(count > 0, mean, biases[group])
+        return slopes.violations(biases)
 
-        When the free variables outnumber a set, slow progress comes from near rows that trade weight
-        across rounds. Solving a whole neighbourhood at once settles it.
-        """
+    def _everything(self, problems: HostArray) -> WorkingSets:
+        xp, variables = self.xp, self.iterate.variables(problems)
+        slopes = Slopes.at(variables, self.iterate.n_groups, xp)
+        positions = xp.broadcast_to(xp.arange(self.n_variables, device=self.backend.device), variables.beta.shape)
+        gap = slopes.gap(xp)[:, None]
+        return WorkingSets(positions, positions, *self._from_the_top(variables, slopes), gap, gap, gap)
+
+    def _choose(self, problems: HostArray, shape: Shape, jitter: Array) -> WorkingSets:
+        backend, xp, count = self.backend, self.xp, shape.n_sets * shape.size
+        variables = self.iterate.variables(problems)
+        slopes = Slopes.at(variables, self.iterate.n_groups, xp)
+        free, last = is_free(variables.beta, variables.lower, variables.upper), self._last_round(problems)
+        if shape.n_sets > 1:
+            last = strongest(xp.astype(free, jitter.dtype) + jitter - 1, FREE_SHARE * count, backend)
+        violations = self.violations(problems, slopes, last)
+        violation = reduce(xp.maximum, violations)
+
+        if shape.is_neighbourhood:
+            closeness = xp.astype(self.iterate.gram.rows(xp.argmax(violation, axis=1)), jitter.dtype)
+            priority = xp.where(violation > 0, closeness + TINY, -1.0) * (1 + jitter / 1024)
+            retained: Retained | None = strongest(priority, NEIGHBOUR_SHARE * count, backend)
+        elif last is not None:
+            best, priority = strongest(last.priority, FREE_SHARE * count, backend)
+            retained = Retained(backend.pick(last.positions, backend.each_row(best), best), priority)
+        else:
+            retained = None
+        positions, is_new = choose_violators(violations, retained, count, jitter, backend)
+
+        chosen = Variables(*(backend.pick(array, backend.each_row(positions), positions) for array in variables))
+        counts = (xp.count_nonzero(marked, axis=1, keepdims=True) for marked in (violation > 0, free))
+        return WorkingSets(positions, is_new, *self._from_the_top(chosen, slopes), slopes.gap(xp)[:, None], *counts)
+
+    def _cut_by_place(self, problem: int, sets: WorkingSets, shape: Shape) -> WorkingSets:
+        coordinates = self.iterate.gram.coordinates(int(self.iterate.views[problem]), sets.positions[0, :])
+        order = order_by_place(coordinates, shape.size, self._jitter(coordinates.shape[0]), self.backend)
+        return WorkingSets(*(array if array.shape[1] == 1 else self.xp.take(array, order, axis=1) for array in sets))
+
+    def _from_the_top(self, variables: Variables, slopes: Slopes) -> Variables:
         xp = self.xp
-        strength = xp.where(violation > 0, xp.astype(closeness, violation.dtype) + self._tiny, -1.0) * (
-            1 + self._luck / 1024
-        )
-        return self._strongest(strength, NEIGHBOUR_SHARE * size, n_ends)
+        tops = [xp.where(xp.isfinite(top), top, 0.0)[:, None] for top in slopes.steepest[::2]]
+        top = tops[0] if len(tops) == 1 else xp.where(in_group(variables.upper, 0, 2), *tops)
+        return variables._replace(gradient=variables.gradient - top)
 
-    def tightest(self, slack: Array, size: int, n_ends: int) -> Claims:
-        """The variables of least `slack`, with room left for the worst violators."""
-        return self._strongest(1 / (slack + self._tiny), TIGHTEST_SHARE * size, n_ends)
+    def _last_round(self, problems: HostArray) -> Retained | None:
+        if self._last is None:
+            return None
+        earlier, last = self._last
+        if len(earlier) == len(problems):
+            return last
+        return Retained(*(self.backend.take(array, np.searchsorted(earlier, problems)) for array in last))
 
-    def select(self, ends: list[Array], claims: Claims | None, size: int) -> tuple[Array, Array]:
-        """As many variables from each end, claims first. Return them, and which had no claim."""
-        backend, xp = self.backend, self.xp
-        each, ceiling = backend.each_row(ends[0]), self._tiny * self._luck
-        if claims is not None:
-            draws = xp.count_nonzero(claims.strength > 0, axis=1, keepdims=True) < round(DRAW_BELOW_FREE_SHARE * size)
-            ceiling = xp.where(draws, ceiling, xp.inf)
-        floor = -self._huge * self._luck  # One that cannot move still ranks above one already chosen.
+    def _jitter(self, count: int) -> Array:
+        """Random factors between 1/2 and 1, for draws and to keep ties from slowing `top_k`."""
+        start = int(self._rng.integers(self._factors.shape[0] - count))
+        return self._factors[start : start + count]
 
-        chosen: list[Array] = []
-        unclaimed = []
-        for number, end in enumerate(ends):
-            scores = xp.minimum(xp.maximum(end, floor), ceiling)
-            scores = backend.put(scores, each, xp.argmax(end, axis=1, keepdims=True), self._infinity)
-            if claims is not None:
-                positions, strength = (array[:, number :: len(ends)] for array in claims)
-                claimed = xp.where(strength > 0, xp.inf, backend.pick(scores, each, positions))
-                scores = backend.put(scores, each, positions, claimed)
-            for taken in chosen:
-                scores = backend.put(scores, each, taken, -self._infinity)
-            chosen.append(backend.top_k(scores, size // len(ends)))
-            unclaimed.append(backend.pick(scores, each, chosen[-1]) < xp.inf)
-        return xp.concat(chosen, axis=1), xp.concat(unclaimed, axis=1)
 
-    def _strongest(self, strength: Array, count: float, n_ends: int) -> Claims:
-        best = self.backend.top_k(strength, int(min(count, strength.shape[1])) // n_ends * n_ends)
-        return Claims(best, self.backend.pick(strength, self.backend.each_row(best), best))
+def strongest(priority: Array, count: float, backend: Backend) -> Retained:
+    """About `count` of them: a multiple of 4, so that they can be shared equally among the sides."""
+    best = backend.top_k(priority, int(min(count, priority.shape[1])) // 4 * 4)
+    return Retained(best, backend.pick(priority, backend.each_row(best), best))
+
+
+def choose_violators(
+    violations: list[Array], retained: Retained | None, count: int, jitter: Array, backend: Backend
+) -> tuple[Array, Array]:
+    """`count` distinct variables, as many for each side: its worst violator, its share of the retained, then others.
+
+    Return them, and whether each is new.
+    """
+    xp, each, n_sides = backend.xp, backend.each_row(violations[0]), len(violations)
+    huge, infinity = float(xp.finfo(backend.real).max) / 2, backend.zeros((1, 1)) + xp.inf
+    floor = -huge * jitter  # A variable that cannot move still ranks above one that is taken.
+    ceiling = TINY * jitter  # Cut off at this, the violators rank by chance.
+    if retained is not None:
+        n_retained = xp.count_nonzero(retained.priority > 0, axis=1, keepdims=True)
+        ceiling = xp.where(n_retained < round(DRAW_BELOW_SHARE * count), ceiling, xp.inf)
+
+    chosen: list[Array] = []
+    is_new = []
+    for side, violation in enumerate(violations):
+        scores = xp.minimum(xp.maximum(violation, floor), ceiling)
+        if retained is not None:
+            own, priority = (array[:, side::n_sides] for array in retained)
+            scores = backend.put(scores, each, own, xp.where(priority > 0, huge, backend.pick(scores, each, own)))
+        scores = backend.put(scores, each, xp.argmax(violation, axis=1, keepdims=True), infinity)
+        for taken in chosen:
+            scores = backend.put(scores, each, taken, -infinity)
+        chosen.append(backend.top_k(scores, count // n_sides))
+        is_new.append(backend.pick(scores, each, chosen[-1]) < huge)
+    return xp.concat(chosen, axis=1), xp.concat(is_new, axis=1)
+
+
+def order_by_place(coordinates: Array, size: int, jitter: Array, backend: Backend) -> Array:
+    """An order of the rows in which each `size` in a row are close together. There are 2, 4, 8 ... times as many.
+
+    Each part is halved across its longest direction, again and again. That direction is found only roughly, by a step
+    of the power method from a random start, so the borders move from round to round.
+    """
+    xp = backend.xp
+    parts = xp.arange(coordinates.shape[0], device=backend.device)[None, :]
+    while (length := parts.shape[1]) > size:
+        sample = backend.take(coordinates, parts[:, :: max(2, length // 64)])
+        sample = sample - xp.mean(sample, axis=1, keepdims=True)
+        direction = sample.mT @ xp.astype(jitter[: sample.shape[1], None] - 0.75, sample.dtype)
+        along = backend.take(coordinates, parts) @ (sample.mT @ (sample @ direction))
+        order = xp.argsort(along[:, :, 0], axis=1, stable=False)
+        parts = xp.reshape(backend.pick(parts, backend.each_row(parts), order), (-1, length // 2))
+    return xp.reshape(parts, (-1,))

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
-from svm_xp.backends import SparseRows, array_steps, smo_rules, to_host
+from svm_xp.backends import SparseRows, to_host
+from svm_xp.backends.portable import smo, smo_rules
 from tests.data import random_blocks
 
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -105,21 +106,46 @@ def test_pair_steps_reach_the_optimum_of_the_definition(library, dtype, size, n_
     backend, blocks = library.backend, random_blocks(3, size, dtype, n_groups)
     arrays = [upload(backend, array, array.dtype.name) for array in blocks[:-1]]
     with backend.running(1):
-        expected, _ = array_steps.pair_steps(blocks, np)
-        beta = to_host(backend.pair_steps(array_steps.Blocks(*arrays, n_groups))[0])
+        expected, _ = smo.smo(blocks, np)
+        beta = to_host(backend.smo(smo.Blocks(*arrays, n_groups))[0])
     assert_allclose(objective_gain(blocks, beta), objective_gain(blocks, expected), rtol=1e-4, atol=1e-4)
     assert_feasible(blocks, beta, atol=1e-12)
     assert_array_equal(to_host(arrays[2]), blocks.beta)
 
 
 @pytest.mark.parametrize("n_groups", [1, 2])
-def test_leaps_solve_an_ill_conditioned_block_in_far_fewer_steps(library, monkeypatch, dtype, n_groups):
+def test_momentum_solves_an_ill_conditioned_block_in_far_fewer_steps(library, monkeypatch, dtype, n_groups):
     backend, blocks = library.backend, random_blocks(2, 100, dtype, n_groups, C=300)
     arrays = [upload(backend, array, array.dtype.name) for array in blocks[:-1]]
     with backend.running(1):
-        beta, steps = map(to_host, backend.pair_steps(array_steps.Blocks(*arrays, n_groups)))
-        monkeypatch.setattr(smo_rules, "TURNS_PER_LEAP", 10**9)
-        plain_beta, plain_steps = array_steps.pair_steps(blocks, np)
+        beta, steps = map(to_host, backend.smo(smo.Blocks(*arrays, n_groups)))
+        monkeypatch.setattr(smo_rules, "MOMENTUM_PERIOD", 10**9)
+        plain_beta, plain_steps = smo.smo(blocks, np)
     assert steps.sum() < 0.7 * plain_steps.sum()
     assert_allclose(objective_gain(blocks, beta), objective_gain(blocks, plain_beta), rtol=1e-4)
     assert_feasible(blocks, beta, atol=1e-11)
+
+
+@pytest.mark.parametrize("degree", [None, 3])
+@pytest.mark.parametrize("form", ["dense", "sparse"])
+@given(rngs, sizes, sizes, st.sampled_from([0, 1e-7]))
+def test_fused_sums(library, dtype, form, degree, rng, n_sources, n_targets, negligible):
+    """Sorted rows along a line, so that some tiles are negligible."""
+    backend, z = library.backend, rng.random((600, 9)) * (rng.random((600, 9)) < 0.5)
+    z[:, 0] = np.linspace(-7, 7, 600) if degree is None else 0
+    z = z.astype(dtype).astype(float)
+    offsets = -0.5 * np.vecdot(z, z) if degree is None else np.full(600, -0.5)
+    targets, sources = (np.sort(rng.choice(600, count, replace=False)) for count in (n_targets, n_sources))
+    weights = rng.normal(size=(3, n_sources)) * (rng.random((3, n_sources)) < [[1], [0.3], [0]])
+    products = z[sources] @ z[targets].T + offsets[sources, None] + offsets[targets]
+    expected = weights @ (np.exp(products) if degree is None else products**degree)
+
+    def packed(rows):
+        if form == "dense":
+            return upload(backend, np.c_[z, offsets, np.ones(600)][rows], dtype)
+        matrix = sp.csr_array(z.astype(dtype))
+        matrix.indptr = matrix.indptr.astype(np.int64)
+        return SparseRows(matrix, offsets.astype(dtype), rows)
+
+    found = to_host(backend.fused_sums(packed(targets), packed(sources), backend.array(weights), degree, negligible))
+    assert_allclose(found, expected, rtol=0, atol=n_sources**0.5 * (200 * np.finfo(dtype).eps + 3 * negligible))

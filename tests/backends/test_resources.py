@@ -8,9 +8,10 @@ from contextlib import nullcontext
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from svm_xp.backends import backend_of, blas, memory, threads
-from svm_xp.backends.threads import n_cores
-from svm_xp.kernels import Budget
+from svm_xp.backends import backend_of
+from svm_xp.runtime import blas, memory, threads
+from svm_xp.runtime.budget import Budget
+from svm_xp.runtime.threads import n_cores
 
 CPU = backend_of(None)
 

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_info
 
 import svm_xp
-from svm_xp.backends.cpu import CompiledCpuBackend
+from svm_xp.backends.numba.backend import CompiledCpuBackend
 from tests import oracle
 from tests.data import blobs
 
@@ -51,18 +51,18 @@ def test_an_interrupt_leaves_everything_as_it_was(monkeypatch, call):
     model = svm_xp.SVC(n_threads=3).fit(X, y)
     before, fill = (
         (model.decision_function(X), threading.active_count(), threadpool_info()),
-        CompiledCpuBackend.apply,
+        CompiledCpuBackend.fused_sums,
     )
     calls = iter(range(10**9))
 
     def interrupt_once(*arguments):
         if next(calls) == 3:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        fill(*arguments)
+        return fill(*arguments)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(CompiledCpuBackend, "apply", interrupt_once)
+        patch.setattr(CompiledCpuBackend, "fused_sums", interrupt_once)
         model.fit(X[:, :2], y % 2) if call == "fit" else model.decision_function(np.tile(X, (9, 1)))
     signal.signal(signal.SIGINT, handler)
     assert (threading.active_count(), threadpool_info()) == before[1:]
@@ -96,8 +96,8 @@ def test_it_works_where_no_cache_can_be_written_and_imports_numba_late():
             raise PermissionError
         tempfile.TemporaryFile = refuse  # How Numba tries a folder. Even root cannot write now.
         assert svm_xp.SVC().fit([[0], [1]], [0, 1]).predict([[1]]) == 1
-        from svm_xp.backends.numba_loops import pair_steps
-        assert pair_steps.stats.cache_path is None
+        from svm_xp.backends.numba.loops import smo
+        assert smo.stats.cache_path is None
     """
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"SVM_XP_COMPILED": "1"})
 
@@ -151,7 +151,7 @@ def test_it_works_with_numba_switched_off():
 def test_a_full_disk_or_a_damaged_cache_does_not_fail_a_loop(tmp_path):
     code = """if True:
         import resource, numpy as np
-        from svm_xp.backends.numba_loops import power_in_place
+        from svm_xp.backends.numba.loops import power_in_place
         resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))
         power_in_place(values := np.full(9, 2.0), 3)
         assert (values == 8).all() and sum(power_in_place.stats.cache_hits.values()) == {1}

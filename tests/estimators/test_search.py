@@ -19,9 +19,8 @@ from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSpli
 from sklearn.pipeline import make_pipeline
 
 import svm_xp
-from svm_xp.backends.cpu import CompiledCpuBackend
-from svm_xp.problems.held_out import HeldOutSums
-from svm_xp.solver import shortcut
+from svm_xp.backends.numba.backend import CompiledCpuBackend
+from svm_xp.solver import acceleration
 from tests.data import blobs
 
 X, y = blobs(240, 3)
@@ -92,22 +91,16 @@ def test_a_scorer_is_called_by_one_thread_at_a_time_with_the_callers_settings():
 
 
 @pytest.mark.usefixtures("as_if_large")
-@pytest.mark.parametrize(
-    "params, least_computed, most_computed",
-    [({"Cs": [0.1, 1]}, 0, 0), ({"Cs": [0.1, 1], "tol": 1e-9}, 10, 240), ({"Cs": [1], "max_iter": 20}, 240, 240)],
-    ids=["exact gradients", "rounded gradients", "unverified gradients"],
-)
+@pytest.mark.parametrize("params", [{"Cs": [0.1, 1]}, {"Cs": [1], "max_iter": 20}], ids=["converged", "stopped"])
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_held_out_values_are_those_of_the_models(monkeypatch, params, least_computed, most_computed):
-    """They are read from the solver's gradients, but only where those are right to about `tol`."""
-    compute, computed, values = HeldOutSums._compute, [], []
-    monkeypatch.setattr(HeldOutSums, "_compute", lambda *a: computed.extend(a[1]) or compute(*a))
+def test_held_out_values_are_those_of_the_models(params):
+    """With scikit-learn's scorers, they come from one product for the whole path."""
+    values = []
     scorer = make_scorer(lambda _, predicted: values.append(predicted) or 0.0)
     for scoring in scorer, lambda model, X, y: scorer(model, X, y):  # The second makes each model predict.
-        search = svm_xp.SVRCV(gammas=[0.5], cv=3, scoring=scoring, **params).fit(X, y)
+        svm_xp.SVRCV(gammas=[0.5], cv=3, scoring=scoring, **params).fit(X, y)
     read, predicted = np.split(np.array(values), 2)
-    assert_allclose(read, predicted, rtol=0, atol=2 * search.tol)
-    assert least_computed <= len(computed) <= most_computed
+    assert_allclose(read, predicted, rtol=0, atol=1e-9)
 
 
 def test_a_scorer_may_change_the_rows_that_it_asks_about():
@@ -124,7 +117,7 @@ def test_a_scorer_may_change_the_rows_that_it_asks_about():
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_error_in_one_gamma_ends_them_all(monkeypatch, error):
-    steps, calls, threads = CompiledCpuBackend.pair_steps, [], threading.active_count()
+    steps, calls, threads = CompiledCpuBackend.smo, [], threading.active_count()
 
     def fail_once(*arguments):
         calls.append(threading.current_thread())
@@ -135,7 +128,7 @@ def test_an_error_in_one_gamma_ends_them_all(monkeypatch, error):
         time.sleep(0.005)
         return steps(*arguments)
 
-    monkeypatch.setattr(CompiledCpuBackend, "pair_steps", fail_once)
+    monkeypatch.setattr(CompiledCpuBackend, "smo", fail_once)
     search, handler = svm_xp.SVRCV(n_threads=2), signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(error):
         search.fit(X, y)
@@ -168,8 +161,8 @@ def test_probabilities_score_as_in_a_grid_search(params, cv):
 
 
 def test_folds_share_the_factor_of_a_hard_problem(monkeypatch):
-    factor, factored = shortcut.low_rank_factor, []
-    monkeypatch.setattr(shortcut, "low_rank_factor", lambda *a: factored.append(len(a[1])) or factor(*a))
+    factor, factored = acceleration.low_rank_factor, []
+    monkeypatch.setattr(acceleration, "low_rank_factor", lambda *a: factored.append(len(a[1])) or factor(*a))
     data, labels = load_breast_cancer(return_X_y=True)  # Unscaled, so pair steps crawl.
     params = {"kernel": "linear", "tol": 1e-5}
     ours = svm_xp.SVCCV(Cs=[1], scoring="roc_auc", **params).fit(data, labels)

@@ -21,7 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import svm_xp
-from svm_xp.estimators.storable import FORMAT
+from svm_xp.storage.storable import FORMAT
 from tests import oracle
 from tests.data import ESTIMATORS, blobs, outputs
 

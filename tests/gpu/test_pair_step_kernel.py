@@ -8,7 +8,8 @@ from numpy.testing import assert_array_equal
 from sklearn.metrics.pairwise import rbf_kernel
 
 import svm_xp
-from svm_xp.backends import array_steps, cuda
+from svm_xp.backends.cuda.backend import CompiledCudaBackend
+from svm_xp.backends.portable import smo
 from tests import oracle
 from tests.data import blobs, random_blocks
 
@@ -32,7 +33,7 @@ NUMPY_IN_THE_KERNELS_ORDER = SimpleNamespace(**vars(np) | {"sum": sum_as_warps_d
 @pytest.fixture
 def assert_portable_steps(cupy, monkeypatch):
     """It compiles the kernel afresh, without fused multiply-adds so that it rounds as NumPy does."""
-    from svm_xp.backends import cuda_steps
+    from svm_xp.backends.cuda import smo as cuda_smo
 
     compile_source = cupy._core.core.compile_with_cache
 
@@ -41,11 +42,11 @@ def assert_portable_steps(cupy, monkeypatch):
             return compile_source(edit(source), (*options, "--fmad=false"), **rest)
 
         with np.errstate(all="ignore"):
-            expected_beta, expected_steps = array_steps.pair_steps(blocks, NUMPY_IN_THE_KERNELS_ORDER)
-        on_device = array_steps.Blocks(*map(cupy.asarray, blocks[:-1]), blocks.n_groups)
+            expected_beta, expected_steps = smo.smo(blocks, NUMPY_IN_THE_KERNELS_ORDER)
+        on_device = smo.Blocks(*map(cupy.asarray, blocks[:-1]), blocks.n_groups)
         monkeypatch.setattr(cupy._core.core, "compile_with_cache", compile_edited)
-        monkeypatch.setattr(cuda_steps, "kernel_for", cuda_steps.kernel_for.__wrapped__)
-        beta, steps = cuda.CompiledCudaBackend(0).pair_steps(on_device)
+        monkeypatch.setattr(cuda_smo, "kernel_for", cuda_smo.kernel_for.__wrapped__)
+        beta, steps = CompiledCudaBackend(0).smo(on_device)
         assert_array_equal(steps.get(), expected_steps)
         assert_array_equal(beta.get(), expected_beta)
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from svm_xp.backends.cuda import MAX_BLOCK, launch_arguments
+from svm_xp.backends.cuda.backend import MAX_BLOCK, launch_arguments
 from tests.data import random_blocks
 
 cupy = pytest.importorskip("cupy", reason="needs CuPy's compiler: run `nox -s registers`")
@@ -16,7 +16,7 @@ from cuda.pathfinder import find_nvidia_header_directory  # noqa: E402
 from cupy_backends.cuda.libs import nvrtc  # noqa: E402
 from cupyx.jit import _compile, _cuda_types  # noqa: E402
 
-from svm_xp.backends import cuda_steps  # noqa: E402
+from svm_xp.backends import smo  # noqa: E402
 
 ARCHITECTURES = 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121
 
@@ -29,7 +29,7 @@ def compiled(dtype, target):
     ]
     # These two would ask the driver.
     with mock.patch.multiple(cupy._core, _get_warpsize=lambda: 32, _full_mask=lambda: 2**32 - 1, create=True):
-        function = cuda_steps.kernel_for(np.dtype(dtype).type)._func
+        function = smo.kernel_for(np.dtype(dtype).type)._func
         kernel = _compile.transpile(function, ['extern "C"', "__global__"], "cuda", types, _cuda_types.void)
     include = Path(cupy.__file__).parent / "_core" / "include"
     folders = [*(include / "cupy" / "_cccl").iterdir(), include, find_nvidia_header_directory("cudart")]

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import svm_xp
 from svm_xp.backends import backend_of, select_backend
-from svm_xp.kernels import Budget
+from svm_xp.runtime.budget import Budget
 from tests.data import ESTIMATORS, blobs, outputs
 
 X, y = blobs(90, 3)

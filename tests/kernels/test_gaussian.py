@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 
 from svm_xp.backends import to_host
+from svm_xp.gram.blocks import build_blocks
 from svm_xp.kernels import KernelSpec
-from svm_xp.kernels.blocks import build_blocks
 
 
 def twins(n_far, spread):

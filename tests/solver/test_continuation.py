@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import svm_xp
 from svm_xp.problems import trainer
@@ -23,10 +23,8 @@ def hand_over(monkeypatch, gamma, Cs):
 
 def test_errors_follow_their_bounds_under_a_wide_kernel(monkeypatch):
     first, start, second = hand_over(monkeypatch, 0.02, [1, 4])
-    assert_array_equal(start.beta, np.where(abs(first) == 1, 4 * first, first))
-    assert np.linalg.norm(start.beta - second) < np.linalg.norm(first - second) / 2
-    assert_allclose(start.slack[(first != 0) & (abs(first) < 1)], 0, atol=1e-3)
-    assert np.isinf(start.slack).sum() == 150  # Each row is held out once.
+    assert_array_equal(start, np.where(abs(first) == 1, 4 * first, first))
+    assert np.linalg.norm(start - second) < np.linalg.norm(first - second) / 2
 
 
 @pytest.mark.usefixtures("as_if_large")
@@ -34,27 +32,24 @@ def test_errors_follow_their_bounds_under_a_wide_kernel(monkeypatch):
     "search", [svm_xp.SVCCV(gammas=[0.02, 30]), svm_xp.SVRCV(gammas=[0.02, 30], epsilons=[0.05, 0.2])]
 )
 @pytest.mark.parametrize("first_weight", [1, 1e200], ids=["equal weights", "a bound that cannot grow"])
-def test_an_inherited_gradient_stays_true_along_a_path(monkeypatch, search, first_weight):
-    solve, inherited = trainer.solve, []
+def test_the_gradient_stays_within_its_bounds_along_a_path(monkeypatch, search, first_weight):
+    solve, checked = trainer.solve, []
 
-    def checked_solve(duals, layouts, start, tol, unit, gram, limits):
-        solution = solve(duals, layouts, start, tol, unit, gram, limits)
-        if start is not None:
-            inherited.append(start.landmark is not None)
+    def checked_solve(duals, *rest):
+        solution, gram = solve(duals, *rest)
         exact = duals.linear - gram.exact_product(0, solution.beta, np.arange(gram.n_variables))
-        assert (abs(solution.gradient - exact) <= 4 * solution.error + 1e-9).all()
-        return solution
+        checked.append((abs(solution.gradient - exact) <= solution.error_bounds + 1e-9).all())
+        return solution, gram
 
     monkeypatch.setattr(trainer, "solve", checked_solve)
     X, y = blobs(120, 2)
     labels, weights = y ^ (np.arange(120) % 5 == 0), np.r_[first_weight, np.ones(119)]
     search.set_params(Cs=[0.01, 0.1, 0.3, 1, 3, 1000], cv=3, scoring=lambda *_: 0.0).fit(X, labels, weights)
-    assert np.mean(inherited) > 0.5
-    assert first_weight > 1 or not all(inherited)  # The last C would magnify float32's errors too much.
+    assert len(checked) > 12 and all(checked)
 
 
 @pytest.mark.parametrize("gamma, Cs", [(100, [0.9, 4]), (0.5, [1, 1e6])], ids=["narrow kernel", "distant bound"])
 def test_errors_stay_where_a_little_more_weight_mends_them(monkeypatch, gamma, Cs):
     first, start, second = hand_over(monkeypatch, gamma, Cs)
     assert (abs(first) == Cs[0]).any() and not (abs(second) == Cs[1]).any()
-    assert_array_equal(start.beta, first)
+    assert_array_equal(start, first)

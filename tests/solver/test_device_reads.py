@@ -3,7 +3,7 @@
 import pytest
 
 import svm_xp
-from svm_xp.solver import batch, driver
+from svm_xp.solver import driver, working_set
 from tests.data import blobs
 
 xp = pytest.importorskip("array_api_strict")
@@ -35,8 +35,8 @@ def test_a_round_reads_from_the_device_about_once(monkeypatch, name, n_classes):
         spy(array_type, attribute, lambda: counts.update(reads=counts["reads"] + counts["watching"]))
     spy(driver, "descend", watch(True), watch(False))
     spy(driver, "descend", lambda: counts.update(descents=counts["descents"] + 1))  # First gap, last gradient.
-    spy(svm_xp.backends.Backend, "pair_steps", watch(False), watch(True))  # One launch on a GPU.
-    spy(batch.Batch, "optimise", lambda: counts.update(rounds=counts["rounds"] + 1))
+    spy(svm_xp.backends.Backend, "smo", watch(False), watch(True))  # One launch on a GPU.
+    spy(working_set.Selector, "select", lambda: counts.update(rounds=counts["rounds"] + 1))
 
     getattr(svm_xp, name)(tol=1e-5, shrinking=False).fit(xp.asarray(X, device=device), y)
     assert counts["rounds"] >= 10

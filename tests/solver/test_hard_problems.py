@@ -13,7 +13,7 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.exceptions import ConvergenceWarning
 
 import svm_xp
-from svm_xp.solver import precision
+from svm_xp.solver import verification
 from tests import oracle
 from tests.data import ESTIMATORS, blobs, outputs
 
@@ -127,17 +127,17 @@ def test_the_gap_is_true_where_long_sums_of_one_class_round(n_rows, shift, C):
 
 
 @pytest.mark.usefixtures("as_if_large")
-def test_small_errors_do_not_narrow_the_bars_that_large_ones_have_widened(monkeypatch):
-    recompute, seen = precision.Verifier._recompute, []
+def test_small_errors_do_not_narrow_the_bounds_that_large_ones_have_widened(monkeypatch):
+    recompute, seen = verification.Verifier._recompute, []
 
     def noting_safety(verifier, *arguments):
         if not seen:  # As if this hardware had rounded badly so far.
-            verifier.state.gradient += 1000 * verifier.state.drift * np.cos(np.arange(300))
+            verifier.iterate.gradient += 1000 * verifier.iterate.error * verifier.backend.array(np.cos(np.arange(300)))
         recompute(verifier, *arguments)
         seen.append(verifier.safety)
 
-    monkeypatch.setattr(precision, "ENOUGH_TO_TRUST", 8)
-    monkeypatch.setattr(precision.Verifier, "_recompute", noting_safety)
+    monkeypatch.setattr(verification, "ENOUGH_TO_TRUST", 8)
+    monkeypatch.setattr(verification.Verifier, "_recompute", noting_safety)
     X, y = blobs(300)
     oracle.assert_optimal(svm_xp.SVC(C=10, tol=1e-6).fit(X, y), X, y)
     assert len(seen) > 1 and min(seen) > 1000
@@ -184,6 +184,36 @@ def test_max_time_ends_all_problems_with_a_feasible_model(monkeypatch, name):
     oracle.assert_optimal(model.set_params(max_time=None).fit(X, y), X, y)
 
 
+def noisy(n_rows, n_features, seed, noise):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_rows, n_features))
+    return X, 1 * (X[:, 0] + noise * rng.normal(size=n_rows) > 0)
+
+
+@pytest.mark.parametrize("n_rows, factor, degree", [(1600, 1e4, 3), (300, 1e6, 3), (300, 1e5, 2)])
+def test_a_few_huge_rows_do_not_stop_the_solver(n_rows, factor, degree):
+    X, y = noisy(n_rows, 20, seed=0, noise=0.3)
+    X[:3] *= factor
+    model = fit_noting_warnings(svm_xp.SVC(kernel="poly", degree=degree, gamma=0.05, coef0=1), X, y)
+    assert model.score(X[3:], y[3:]) > 0.94
+
+
+def test_a_margin_too_small_to_resolve_takes_few_steps_and_is_named():
+    X, y = noisy(1600, 2, seed=1, noise=1)
+    with pytest.warns(ConvergenceWarning, match="too small to resolve.*lower tol"):
+        model = svm_xp.NuSVC().fit(X[:800], y[:800])
+    assert model.n_iter_[0] < 100 * 800 and model.kkt_gap_[0] < model.tol
+    assert model.score(X[800:], y[800:]) > 0.6
+
+
+@pytest.mark.parametrize("max_iter", [10, 100])
+def test_a_few_steps_give_a_usable_model(max_iter):
+    X, _ = blobs(4000, n_features=20)
+    y = X[:, 0] + X[:, 1] > np.quantile(X[:, 0] + X[:, 1], 0.75)
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        assert svm_xp.SVC(max_iter=max_iter).fit(X, y).score(X, y) >= 0.74
+
+
 def powers_of_ten(low, high):
     return st.one_of(st.just(0), st.integers(-3, 3), st.integers(low, high)).map(lambda power: 10.0**power)
 
@@ -214,21 +244,31 @@ def extreme_problems(draw):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("large", [False, True])
-@settings(max_examples=settings().max_examples * 5)
-@given(problem=extreme_problems())
-def test_extreme_inputs_end_without_a_false_claim(request, large, problem):
+def test_extreme_inputs_end_without_a_false_claim(request, large):
     if large:
         request.getfixturevalue("as_if_large")
-    model, X, y, weights = problem
+    converged = []
+
+    @settings(max_examples=settings().max_examples * 5)
+    @given(extreme_problems())
+    def check(problem):
+        converged.append(converges_or_says_why_not(*problem))
+
+    check()
+    assert np.mean(converged) > 0.6  # Giving up on everything would be no false claim either.
+
+
+def converges_or_says_why_not(model, X, y, weights):
     try:
         fit_noting_warnings(model, X, y, weights)
         values = outputs(model, X)
     except ValueError as error:
         assert "overflow" in str(error) or "nu is infeasible" in str(error)
-        return
+        return False
     assert np.isfinite(values).all() and np.isfinite(model.dual_coef_).all()
     if model.fit_status_ == 0:
         with np.errstate(all="ignore"):
             # The oracle is naive, so it gets the help that the mathematics allows.
             centred = model.kernel == "linear" and not isinstance(model, svm_xp.OneClassSVM)
             oracle.assert_optimal(model, X - centred * np.sort(X, axis=0)[len(X) // 2], y, weights)
+    return model.fit_status_ == 0

@@ -7,7 +7,7 @@ from sklearn.datasets import load_breast_cancer
 
 import svm_xp
 from svm_xp.backends import Backend, backend_of
-from svm_xp.backends.cpu import CompiledCpuBackend
+from svm_xp.backends.numba.backend import CompiledCpuBackend
 from tests import oracle
 from tests.data import blobs
 
@@ -29,6 +29,7 @@ def rounded_products(request, monkeypatch):
         exact(self, *(rounded(a) if a.dtype == "float32" else a for a in (left, right)), out)
 
     monkeypatch.setattr(CompiledCpuBackend, "matmul_into", matmul_into)
+    monkeypatch.setattr(CompiledCpuBackend, "fused_shape", (0, 0))  # As on a GPU, all entries come from such products.
 
 
 def test_rounding_is_noticed(rounded_products):

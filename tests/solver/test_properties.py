@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import svm
 
 import svm_xp
 from tests import oracle
@@ -48,11 +49,30 @@ def test_solutions_are_feasible_and_optimal(library, request, large, name, data,
     assert_allclose(model.kkt_gap_, oracle.gaps(model, X, y, weights)[0], atol=2e-4)
 
 
+@each_estimator
+@pytest.mark.parametrize("large", [False, True])
+@given(data=st.data(), seed=seeds, n_classes=st.integers(2, 3))
+def test_each_library_finds_scikit_learns_function(library, request, large, name, data, seed, n_classes):
+    """scikit-learn shares no code with any backend, so backends that agree with it agree with each other."""
+    if large:
+        request.getfixturevalue("as_if_large")
+    X, y = blobs(120 if library.is_compiled else 30, n_classes, seed=seed)
+    params = {"gamma": data.draw(st.sampled_from([0.3, 1.0])), "tol": 1e-6}
+    params |= {"decision_function_shape": "ovo"} if name.endswith("SVC") else {}
+    params |= {"nu": data.draw(st.sampled_from([0.2, 0.5]))} if name not in ("SVC", "SVR") else {"C": 3.0}
+    queries = np.vstack([X, X + 0.5])
+    expected = outputs(getattr(svm, name)(**params).fit(X, y), queries)
+    found = outputs(getattr(svm_xp, name)(**params).fit(library.array(X), y), library.array(queries))
+    assert_allclose(to_numpy(found), expected, atol=2e-3 * np.abs(expected).max())
+
+
 @pytest.mark.usefixtures("as_if_large")
 @each_estimator
 def test_libraries_agree_and_keep_results_on_their_device(library, name):
     X, y = blobs(70, 3)
-    expected = getattr(svm_xp, name)(tol=1e-5).fit(X, y)
+    with pytest.MonkeyPatch.context() as patch:  # The reference takes the other form of the CPU's primitives.
+        patch.setenv("SVM_XP_COMPILED", "0" if library.is_compiled else "1")
+        expected = getattr(svm_xp, name)(tol=1e-5).fit(X, y)
     model = getattr(svm_xp, name)(tol=1e-5).fit(library.array(X), y)
     results = outputs(model, library.array(X)), model.predict(library.array(X))
     fitted = model.support_, model.support_vectors_, model.dual_coef_, model.intercept_, model.n_support_
@@ -77,7 +97,7 @@ def test_row_order_and_an_rbf_shift_change_nothing(library, seed, shift):
 def test_the_cache_and_shrinking_change_nothing(library, monkeypatch, seed, cache_size, shrinking):
     X, y = blobs(150 if library.is_compiled else 50, seed=seed)
     expected = svm_xp.SVC(tol=1e-5).fit(X, y).decision_function(X)
-    monkeypatch.setattr("svm_xp.kernels.budget.MIN_BUDGET_BYTES", 10_000)
+    monkeypatch.setattr("svm_xp.runtime.budget.MIN_BUDGET_BYTES", 10_000)
     model = svm_xp.SVC(tol=1e-5, cache_size=cache_size, shrinking=shrinking).fit(library.array(X), y)
     assert_allclose(model.decision_function(X), expected, atol=1e-3)
 

@@ -1,0 +1,1 @@
+"""CuPy on one GPU, and its compiled form of SMO."""

@@ -1,0 +1,67 @@
+"""NumPy with the compiled primitives."""
+
+import math
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from svm_xp.backends import costs
+from svm_xp.backends.cpu import CpuBackend
+from svm_xp.backends.portable.backend import Array
+from svm_xp.backends.portable.smo import Blocks, curvature_floors
+from svm_xp.backends.sparse_rows import SparseRows
+
+
+class CompiledCpuBackend(CpuBackend):
+    costs = costs.NUMBA
+    fused_shape = 64, 512  # Beyond, BLAS is quicker, or a panel of targets outgrows the CPU's caches.
+
+    @cached_property
+    def loops(self) -> Any:
+        """Numba takes a while to import, so that waits for the first use."""
+        return import_module("svm_xp.backends.numba.loops")
+
+    def apply(self, name: str, tile: Array) -> None:
+        if name == "exp":
+            self.loops.exp_in_place(tile.reshape(-1, copy=False))
+        else:
+            super().apply(name, tile)
+
+    def power(self, tile: Array, degree: int) -> None:
+        self.loops.power_in_place(tile.reshape(-1, copy=False), degree)
+
+    def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
+        rows = np.arange(len(table)) if rows is None else rows
+        self.loops.add_weighted_rows(np.ascontiguousarray(weights), table, rows, out)
+
+    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
+        self.loops.distances_into(np.ascontiguousarray(left), np.ascontiguousarray(right), power == 2, out)
+
+    def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
+        parts = [(m.data, m.indices, m.indptr, offsets, rows) for m, offsets, rows in (left, right)]
+        self.loops.sparse_product_into(*parts, max(left.matrix.shape[1], right.matrix.shape[1]), out)
+
+    def fused_sums(self, targets: Any, sources: Any, weights: Array, degree: int | None, negligible: float) -> Array:
+        (left, n_columns), (right, _) = self._as_rows(sources), self._as_rows(targets)
+        far = -2 * math.log(negligible) if negligible and degree is None else math.inf
+        out = np.zeros((len(weights), len(right.rows)))
+        weights = np.ascontiguousarray(weights, left.values.dtype)
+        self.loops.add_kernel_sums(left, weights, right, n_columns, -1 if degree is None else degree, far, out)
+        return out
+
+    def _as_rows(self, side: Any) -> tuple[Any, int]:
+        if isinstance(side, SparseRows):
+            matrix, rows = side.matrix, np.ascontiguousarray(side.rows)
+            return self.loops.Rows(matrix.data, matrix.indices, matrix.indptr, 0, side.offsets, rows), matrix.shape[1]
+        height, stride = side.shape
+        layout = np.arange(stride - 2, dtype=np.int32), np.zeros(0, np.int64), stride
+        return self.loops.Rows(side.reshape(-1), *layout, side[:, -2].copy(), np.arange(height)), stride - 2
+
+    def smo(self, blocks: Blocks) -> tuple[Array, Array]:
+        gram, gradient, beta, *rest = blocks
+        beta, steps = beta.copy(), np.zeros(len(beta), np.int64)
+        eps, tiny = map(gram.dtype.type, curvature_floors(np, gram.dtype))
+        self.loops.smo(gram, gradient.copy(), beta, *rest, eps, tiny, steps)
+        return beta, steps

@@ -1,0 +1,65 @@
+"""Products that BLAS does not offer: over scattered rows, and over differences."""
+
+from typing import Any
+
+import numpy as np
+
+from svm_xp.backends.numba.compiler import helper, loop
+
+# Rows summed in registers before the result goes back to memory.
+GROUP = 8
+# Rows of the right operand that are laid out together, so that their columns stay in cache.
+PANEL = 512
+
+
+@helper
+def _add_group(table: Any, rows: Any, weights: Any, count: int, out: Any) -> None:
+    """`out += weights[:count] @ table[rows[:count]]`, from lists of `GROUP` places."""
+    for spare in range(count, GROUP):
+        rows[spare], weights[spare] = rows[0], 0
+    a, b, c, d = table[rows[0]], table[rows[1]], table[rows[2]], table[rows[3]]
+    wa, wb, wc, wd = weights[0], weights[1], weights[2], weights[3]
+    if count <= GROUP // 2:
+        for t in range(out.size):
+            out[t] += wa * a[t] + wb * b[t] + wc * c[t] + wd * d[t]
+        return
+    e, f, g, h = table[rows[4]], table[rows[5]], table[rows[6]], table[rows[7]]
+    we, wf, wg, wh = weights[4], weights[5], weights[6], weights[7]
+    for t in range(out.size):
+        first = wa * a[t] + wb * b[t] + wc * c[t] + wd * d[t]
+        out[t] += first + we * e[t] + wf * f[t] + wg * g[t] + wh * h[t]
+
+
+@loop
+def add_weighted_rows(weights: Any, table: Any, rows: Any, out: Any) -> None:
+    """`out += weights @ table[rows]`, skipping zero weights and copying no rows.
+
+    The problems go through the rows together, so that one finds in cache what another has just read.
+    """
+    group_rows, counts = np.zeros((len(weights), GROUP), np.int64), np.zeros(len(weights), np.int64)
+    group_weights = np.empty((len(weights), GROUP), table.dtype)
+    for at in range(rows.size):
+        for p in range(len(weights)):
+            group_rows[p, counts[p]], group_weights[p, counts[p]] = rows[at], weights[p, at]
+            counts[p] += weights[p, at] != 0
+            if counts[p] == GROUP or (counts[p] and at == rows.size - 1):
+                _add_group(table, group_rows[p], group_weights[p], counts[p], out[p])
+                counts[p] = 0
+
+
+@loop
+def distances_into(left: Any, right: Any, squared: bool, out: Any) -> None:
+    panel = np.empty((right.shape[1], min(PANEL, len(right))), out.dtype)
+    for start in range(0, len(right), PANEL):
+        width = min(PANEL, len(right) - start)
+        for t in range(width):
+            for feature in range(right.shape[1]):
+                panel[feature, t] = right[start + t, feature]
+        for i in range(len(left)):
+            sums = out[i, start : start + width]
+            sums[:] = 0
+            for feature in range(right.shape[1]):
+                value = left[i, feature]
+                for t in range(width):
+                    difference = value - panel[feature, t]
+                    sums[t] += difference * difference if squared else abs(difference)

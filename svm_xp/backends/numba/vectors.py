@@ -1,0 +1,70 @@
+"""A run of floats that stays in registers across a loop, which LLVM does not arrange by itself.
+
+LLVM splits it over whichever vector registers the processor has.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+VECTOR_BYTES = 256  # Eight AVX2 registers: enough independent sums to keep the processor busy.
+# For a loop that has two vectors in flight: four registers each.
+NARROW_VECTOR_BYTES = 256 if binding.get_host_cpu_features().get("avx512f") else 128
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, n_bytes: int) -> None:
+        self.dtype, self.lanes = dtype, n_bytes * 8 // dtype.bitwidth
+        super().__init__(f"Vector({dtype}, {self.lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager[vector.dtype].get_value_type(), vector.lanes))
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+def _loader(n_bytes: int) -> Any:
+    @intrinsic
+    def load(_: Any, array: Any, index: Any) -> Any:
+        """The vector that starts at the flat `index` of a contiguous array."""
+
+        def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pointer = context.get_value_type(signature.return_type).as_pointer()
+            return builder.load(builder.bitcast(_address(context, builder, array, *arguments), pointer), align=4)
+
+        return Vector(array.dtype, n_bytes)(array, types.intp), build
+
+    return load
+
+
+load, load_narrow = _loader(VECTOR_BYTES), _loader(NARROW_VECTOR_BYTES)
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, array, *arguments[:2])
+        builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=4)
+
+    return types.void(array, types.intp, vector), build
+
+
+@intrinsic
+def add_scaled(_: Any, total: Any, weight: Any, vector: Any) -> Any:
+    """`total + weight * vector`."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        blank, index = ir.Constant(arguments[0].type, ir.Undefined), ir.IntType(32)
+        first = builder.insert_element(blank, arguments[1], index(0))
+        weights = builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(index, total.lanes), None))
+        product = builder.fmul(weights, arguments[2], flags=["contract"])
+        return builder.fadd(arguments[0], product, flags=["contract"])
+
+    return total(total, total.dtype, vector), build

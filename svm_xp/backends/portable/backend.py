@@ -1,0 +1,253 @@
+"""What the Array API lacks, and the primitives that other backends compile."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
+
+import array_api_compat as compat
+import numpy as np
+
+from svm_xp.backends import costs
+from svm_xp.backends.portable.smo import Blocks
+from svm_xp.backends.portable.smo import smo as portable_smo
+from svm_xp.backends.sparse_rows import SparseRows
+from svm_xp.runtime import memory
+from svm_xp.runtime.spans import spans
+
+Array: TypeAlias = Any  # An array of a backend's library, on its device.
+HostArray: TypeAlias = np.ndarray[Any, Any]  # Bookkeeping, always in NumPy.
+DType: TypeAlias = Any
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+PROBE_SIZE = 64  # A matrix product this large is sent to tensor cores, where those are allowed.
+
+
+def to_host(array: Array) -> HostArray:
+    """The array in NumPy. Every wait for a device goes through here."""
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    if compat.is_cupy_array(array):
+        return array.get()
+    if compat.is_torch_array(array):
+        return plain_tensor(array).numpy(force=True)
+    default_device = compat.array_namespace(array).__array_namespace_info__().default_device()
+    return np.from_dlpack(compat.to_device(array, default_device))
+
+
+def plain_tensor(tensor: Array) -> Array:
+    """A PyTorch tensor without its autograd history, and with floats that NumPy and CuPy lack as float32."""
+    tensor = tensor.detach()
+    return tensor.float() if str(tensor.dtype).startswith(("torch.bfloat", "torch.float8")) else tensor
+
+
+class Backend:
+    """An array library and one of its devices. It holds no state, so calls can share it."""
+
+    costs = costs.PORTABLE
+    fused_shape = 0, 0  # The most non-zeros in a row, and the most columns, for `fused_sums`.
+    has_own_memory = False  # Whether arrays are in a device's memory, apart from the host's.
+
+    def __init__(self, xp: Any, device: Any) -> None:
+        self.xp, self.device = xp, device
+        dtypes = xp.__array_namespace_info__().dtypes(device=device)
+        self.host_real = np.dtype("float64" if "float64" in dtypes else "float32")
+        self.real = dtypes[self.host_real.name]  # The most precise type that the device has.
+        self.eps = float(np.finfo(self.host_real).eps)
+
+    # Resources
+
+    @contextmanager
+    def running(self, n_threads: int | None) -> Iterator[None]:
+        """Hold the device and threads for one call, or with 0 leave threads as they are.
+
+        Overflow is checked for, not warned of.
+        """
+        with np.errstate(all="ignore"):
+            yield
+
+    @property
+    def tile_entries(self) -> int:
+        """The kernel entries that one thread computes at a time."""
+        return 2**20
+
+    @property
+    def n_threads(self) -> int:
+        return 1
+
+    @property
+    def n_own_threads(self) -> int:
+        """Those of `n_threads` that a job of `map_jobs` can count on while the other jobs run."""
+        return 1
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Apply `function` to independent items, at the same time where that helps."""
+        return [function(item) for item in items]
+
+    def map_jobs(self, function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
+        """`map` for long items that call `map` themselves, `at_once` at a time: at most `n_threads`."""
+        return self.map(function, items)
+
+    def map_in_parts(
+        self, function: Callable[[slice], Sequence[Array]], count: int, entries_each: int
+    ) -> Sequence[Array]:
+        """Apply `function` to `range(count)`, about a tile's worth of work at a time, and join each of its results."""
+        worth_sharing = count * entries_each * self.costs.entry[0] > self.costs.least_work
+        results = self.map(
+            function, spans(count, self.tile_entries // entries_each, self.n_threads if worth_sharing else 1)
+        )
+        return results[0] if len(results) == 1 else [self.xp.concat(arrays) for arrays in zip(*results, strict=True)]
+
+    def stop_if_abandoned(self) -> None:
+        """Called between the tiles of a long item of `map`, to end it if another item has failed."""
+
+    def free_bytes(self) -> int:
+        return memory.available_bytes()
+
+    def fair_share(self) -> float:
+        """How much of the free memory one call may take when the user names no budget."""
+        return 1 / 4
+
+    def largest_share(self) -> float:
+        """How much of it the user's own budget may take. A device cannot lend out the pages that go unused."""
+        return 1 / 2 if self.has_own_memory else 3 / 4
+
+    def has_true_float32(self) -> bool:
+        """Whether float32 matrix products keep all their digits. A setting such as TF32 can end that at any time."""
+        ones = self.xp.full((PROBE_SIZE, PROBE_SIZE), 1 + 2**-16, dtype=self.xp.float32, device=self.device)
+        product = self.empty(ones.shape, ones.dtype)
+        self.matmul_into(ones, ones, product)
+        return abs(float(to_host(product[0, 0])) / PROBE_SIZE - (1 + 2**-15)) < 2**-18
+
+    # Moving and indexing
+
+    def array(self, values: Array, dtype: DType = None) -> Array:
+        """`values`, from any library, on this device. Host floats become `real` by default."""
+        xp = self.xp
+        if compat.array_namespace(values) is xp and compat.device(values) == self.device:
+            return values if dtype is None else xp.astype(values, dtype, copy=False)
+        values = to_host(values)
+        if dtype is None and values.dtype.kind == "f":
+            dtype = self.real
+        return xp.asarray(np.array(values, order="C"), dtype=dtype, device=self.device)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.xp.empty(shape, dtype=dtype, device=self.device)
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        return self.xp.zeros(shape, dtype=self.real, device=self.device)
+
+    def each_row(self, array: Array) -> Array:
+        """A column of row numbers: `pick(array, each_row(array), columns)` takes from every row."""
+        return self.xp.arange(array.shape[0], device=self.device)[:, None]
+
+    def take(self, array: Array, rows: Array) -> Array:
+        """`array[rows]`, for an index array of any shape, on the host or the device."""
+        xp = self.xp
+        taken = xp.take(array, xp.reshape(self.array(rows), (-1,)), axis=0)
+        return xp.reshape(taken, (*rows.shape, *array.shape[1:]))
+
+    def pick(self, matrix: Array, rows: Array, columns: Array) -> Array:
+        """`matrix[rows, columns]`, for index arrays that broadcast."""
+        return matrix[rows, columns]
+
+    def put(self, matrix: Array, rows: Array, columns: Array, values: Array) -> Array:
+        """`matrix` with `[rows, columns] = values`, at distinct places. It may be overwritten."""
+        xp = self.xp
+        places = rows * matrix.shape[1] + columns
+        values = xp.reshape(xp.broadcast_to(values, places.shape), (-1,))
+        places = xp.reshape(places, (-1,))
+        order = xp.argsort(places)
+        everywhere = xp.arange(matrix.shape[0] * matrix.shape[1], device=self.device)
+        nearest = order[xp.clip(xp.searchsorted(places[order], everywhere), max=order.shape[0] - 1)]
+        merged = xp.where(places[nearest] == everywhere, values[nearest], xp.reshape(matrix, (-1,)))
+        return xp.reshape(merged, matrix.shape)
+
+    def put_rows(self, matrix: Array, rows: HostArray, values: Array) -> Array:
+        """`matrix` with `[rows] = values`, for distinct rows. It may be overwritten."""
+        source = np.arange(matrix.shape[0])
+        source[rows] = matrix.shape[0] + np.arange(len(rows))
+        return self.take(self.xp.concat([matrix, values]), source)
+
+    def top_k(self, scores: Array, k: int) -> Array:
+        """The columns of the `k` largest scores in each row, in any order."""
+        return self.xp.argsort(scores, axis=1)[:, -k:]
+
+    def densify(self, matrix: Any, dtype: DType) -> Array:
+        """A small SciPy sparse matrix as a dense array on the device."""
+        return self.array(matrix.toarray(), dtype)
+
+    def sparse_matrix(self, matrix: Any) -> Any:
+        """A SciPy CSR matrix in the sparse type that goes with this library's arrays."""
+        return matrix
+
+    # Arithmetic on tiles, each written into an `out` or a `tile` that the caller owns
+
+    def matmul_into(self, left: Array, right: Array, out: Array) -> None:
+        out[...] = left @ right
+
+    def apply(self, name: str, tile: Array) -> None:
+        """Replace each entry by the Array API's elementwise function `name` of it."""
+        tile[...] = getattr(self.xp, name)(tile)
+
+    def power(self, tile: Array, degree: int) -> None:
+        tile[...] = tile**degree
+
+    def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
+        """`out += weights @ table[rows]`, where `rows=None` means all of them."""
+        for some in spans(weights.shape[1], self.tile_entries // table.shape[1]):  # Chosen rows are copied.
+            tile = table[some, :] if rows is None else self.take(table, rows[some])
+            out += self.xp.astype(weights[:, some] @ tile, out.dtype)
+
+    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
+        """`out[i, j] = sum(|left[i] - right[j]| ** power)`, from the differences themselves."""
+        out[...] = 0
+        for feature in range(left.shape[1]):
+            differences = left[:, feature][:, None] - right[:, feature]
+            out += differences * differences if power == 2 else self.xp.abs(differences)
+
+    def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
+        """`out[i, j] = left[i] @ right[j] + left.offsets[i] + right.offsets[j]`."""
+        out[...] = self.array(left.own_offsets()[:, None], out.dtype)
+        out += self.array(right.own_offsets(), out.dtype)
+        for left_part, right_part in left.shared_columns(right, self.tile_entries):
+            out += self.densify(left_part, out.dtype) @ self.densify(right_part, out.dtype).T
+
+    def fused_sums(self, targets: Any, sources: Any, weights: Array, degree: int | None, negligible: float) -> Array:
+        """`weights @ f(sources @ targets.T)` for packed points, where `f` is the power `degree` or else `exp`.
+
+        A compiled form makes no tile, and may leave out entries under `negligible`. Only those have a `fused_shape`.
+        """
+        xp, is_sparse = self.xp, isinstance(targets, SparseRows)
+        if is_sparse:
+            tile = self.empty((len(sources.rows), len(targets.rows)), getattr(xp, targets.offsets.dtype.name))
+            self.sparse_product_into(sources, targets, tile)
+        else:
+            tile = sources[:, :-2] @ targets[:, :-2].T + sources[:, -2:-1] + targets[:, -2]
+        self.apply("exp", tile) if degree is None else self.power(tile, degree)
+        return self.array(weights, self.real) @ xp.astype(tile, self.real)
+
+    def smo(self, blocks: Blocks) -> tuple[Array, Array]:
+        """Run SMO on each block. Return the new `beta` and the number of steps for each."""
+        return portable_smo(blocks, self.xp)
+
+
+class AssigningBackend(Backend):
+    """A library with NumPy's indexing and `out=`, which save the portable forms' copies."""
+
+    def take(self, array: Array, rows: Array) -> Array:
+        return array[self.array(rows)]
+
+    def put(self, matrix: Array, rows: Array, columns: Array, values: Array) -> Array:
+        matrix[rows, columns] = values
+        return matrix
+
+    def put_rows(self, matrix: Array, rows: HostArray, values: Array) -> Array:
+        matrix[self.array(rows)] = values
+        return matrix
+
+    def matmul_into(self, left: Array, right: Array, out: Array) -> None:
+        self.xp.matmul(left, right, out=out)
+
+    def apply(self, name: str, tile: Array) -> None:
+        getattr(self.xp, name)(tile, out=tile)

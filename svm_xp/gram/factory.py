@@ -1,0 +1,78 @@
+"""Build the operator that a plan calls for."""
+
+import numpy as np
+
+from svm_xp.gram.cached import CachedGram
+from svm_xp.gram.index_map import IndexMap
+from svm_xp.gram.matrix import MatrixGram
+from svm_xp.gram.operator import Gram, Source
+from svm_xp.gram.plan import Plan, fits_whole, gains_from_float32, make_plan, matrix_plan
+from svm_xp.gram.streamed import StreamedGram
+from svm_xp.gram.whole import WholeGram
+from svm_xp.kernels import LinearKernel
+from svm_xp.kernels.formulas import Embedding
+from svm_xp.kernels.rounding import overflow_error
+from svm_xp.runtime.budget import Budget
+
+OPERATORS: dict[str, type[Gram]] = {
+    "whole": WholeGram,
+    "streamed": StreamedGram,
+    "cached": CachedGram,
+    "matrix": MatrixGram,
+}
+
+
+def make_gram(source: Source, index: IndexMap, budget: Budget, *, whole: bool, plan: Plan | None = None) -> Gram:
+    """Its entries are float32 where that is quicker and their range allows."""
+    kernel, backend = source.kernel, source.kernel.backend
+    if backend.host_real == np.float32 and not backend.has_true_float32():
+        raise ValueError(
+            f"X is on {backend.device}, which has no float64 and is set to round float32 matrix products, so tol "
+            "cannot be checked. Switch that rounding (TF32) off, or use device='cpu'."
+        )
+    has_no_entries = not whole and isinstance(kernel, LinearKernel) and kernel.needs_no_entries(source.rows)
+    quick = not has_no_entries and gains_from_float32(kernel, index.n_views * index.width**2)
+    embedding = source.embed(backend.xp.float32 if quick else backend.real)
+    if not embedding.size.max() < np.finfo(backend.host_real).max ** 0.48:
+        raise overflow_error()
+    if quick and not embedding.suits_float32():
+        embedding = source.embed(backend.real)
+    return _build(source, embedding, index, budget, plan or make_plan(kernel, embedding, index, budget, whole=whole))
+
+
+def in_full_precision(gram: Gram) -> Gram:
+    """The same operator without float32. It takes over the budget, so `gram` gives up what it has stored."""
+    if gram.is_precise:
+        return gram
+    gram.free_memory()
+    embedding = gram.source.embed(gram.backend.real)
+    plan = make_plan(gram.kernel, embedding, gram.index, gram.budget, whole=gram.is_whole)
+    return _build(gram.source, embedding, gram.index, gram.budget, plan)
+
+
+def stored_if_needed_whole(gram: Gram, n_violators: int) -> Gram:
+    """`gram`, or once it seems that most of its expensive rows will be needed, an operator that holds them all.
+
+    Symmetry makes the whole matrix cost half its rows, and it serves the blocks too.
+    """
+    n_rows = len(gram.points)
+    if not (isinstance(gram, CachedGram) and gram.kernel.is_expensive and len(gram.index.starts) == 2):
+        return gram
+    if gram.plan.cache_rows < n_rows or n_violators < n_rows / 2 or not 0.1 <= gram.requested_share < 0.5:
+        return gram
+    gram.free_memory()
+    plan = matrix_plan(gram.plan.set_size, gram.backend.costs)
+    return _build(gram.source, gram.embedding, gram.index, gram.budget, plan)
+
+
+def restricted(gram: Gram, positions: np.ndarray) -> Gram:
+    """The operator for some variables of the only view, in what `gram` leaves of the budget."""
+    rows, budget = gram.index.rows[0, positions], gram.budget.less(gram.held_bytes)
+    embedding, index = gram.embedding.take(rows), IndexMap.identity(len(rows))
+    whole = fits_whole(gram.kernel, len(rows), budget)
+    plan = make_plan(gram.kernel, embedding, index, budget, whole=whole, outer_rows=len(gram.points))
+    return _build(gram.source.take(rows), embedding, index, budget, plan)
+
+
+def _build(source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> Gram:
+    return OPERATORS[plan.operator](source, embedding, index, budget, plan)

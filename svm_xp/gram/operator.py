@@ -1,0 +1,103 @@
+"""What every Gram operator offers: blocks, a product, and an exact product."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from svm_xp.backends import Array, DType, HostArray, to_host
+from svm_xp.gram.blocks import build_blocks
+from svm_xp.gram.index_map import IndexMap, sum_by_row
+from svm_xp.gram.plan import Plan
+from svm_xp.kernels.formulas import Embedding, Kernel
+from svm_xp.kernels.points import Points
+from svm_xp.kernels.rounding import FLOAT32_EPS, NEGLIGIBLE_ENTRY, Rounding
+from svm_xp.runtime.budget import Budget
+from svm_xp.runtime.spans import spans
+
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class Source(NamedTuple):
+    """The rows `X[rows]` under a kernel."""
+
+    kernel: Kernel
+    X: Any
+    rows: HostArray
+    is_ordered_by_place: bool = False
+
+    def embed(self, dtype: DType) -> Embedding:
+        return self.kernel.embed(self.X, self.rows, dtype)
+
+    def take(self, rows: HostArray) -> "Source":
+        return self._replace(rows=self.rows[rows])
+
+
+class Gram(ABC):
+    """It serves a batch of problems. Calls name a problem by its view, and a variable by its position in that."""
+
+    held_bytes = 0  # Of the budget.
+
+    def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
+        self.source, self.embedding, self.index, self.budget, self.plan = source, embedding, index, budget, plan
+        self.kernel, self.backend, self.points = source.kernel, source.kernel.backend, embedding.points
+        self.n_variables, self.is_whole = index.n_variables, plan.operator == "whole"
+        self.is_precise = bool(self.points.dtype == self.backend.real)
+        skips = source.is_ordered_by_place and plan.operator == "streamed" and not self.is_precise
+        entry_eps = max(self.backend.eps if self.is_precise else FLOAT32_EPS, self.kernel.entry_error)
+        self.rounding = Rounding(entry_eps, self.backend.eps, NEGLIGIBLE_ENTRY * skips)
+        self.row_bytes = len(self.points) * (self.backend.host_real.itemsize if self.is_precise else 4)
+        sample = np.sort(embedding.noise[:: 1 + len(self.points) // 64])
+        self.typical_noise = float(sample[len(sample) // 2])
+        self._device_rows = self.backend.array(index.rows)
+
+    def blocks(self, views: HostArray, positions: Array) -> Array:
+        """The square matrix of each working set: `(sets, size, size)`."""
+        rows = self.backend.pick(self._device_rows, self.backend.array(views[:, None]), positions)
+        return build_blocks(self.kernel, self.points, rows, rows)
+
+    @abstractmethod
+    def product(self, views: HostArray, positions: HostArray, changes: HostArray) -> Array:
+        """`K[:, positions[p]] @ changes[p]` for each problem: `(problems, n_variables)`."""
+
+    def exact_product(self, view: int, beta: HostArray, positions: HostArray) -> HostArray:
+        """`K[positions] @ beta[p]` in full precision and with no entry left out, for problems of one view."""
+        rows = self.index.rows[view]
+        targets, target_of = np.unique(rows[positions], return_inverse=True)
+        sources, weights = sum_by_row(np.broadcast_to(rows, beta.shape), beta)
+        if not sources.size:
+            return np.zeros((len(beta), len(positions)))
+        # Summed class by class, weights of one sign would pile up and round away digits. This order mixes evenly.
+        mixed = np.argsort(np.arange(len(sources)) * GOLDEN_RATIO % 1)
+        vectors, weights = self.precise_points(sources[mixed]), self.backend.array(weights[:, mixed])
+        # Precise points are copies, so only a few tiles' worth is made at a time.
+        parts = spans(len(targets), 4 * self.backend.tile_entries // max(1, self.kernel.stacked_width))
+        sums = [to_host(self.kernel.sums(self.precise_points(targets[part]), vectors, weights)) for part in parts]
+        return np.concatenate(sums, axis=1)[:, target_of]
+
+    def rows(self, positions: Array) -> Array:
+        """`K[positions]` in the only view."""
+        rows = self._device_rows[0, :]
+        return self.backend.xp.take(self.kernel.entries(self.points.take(rows[positions]), self.points), rows, axis=1)
+
+    def coordinates(self, view: int, positions: Array) -> Array:
+        """Where the variables' rows are in space."""
+        return self.points.take(self._device_rows[view, :][positions]).dense_coordinates()
+
+    def interactions(self, view: int, positions: HostArray, changes: HostArray) -> HostArray:
+        """`changes[s] @ K[positions[s], positions[t]] @ changes[t]` for each two working sets of one problem."""
+        rows, weights = sum_by_row(self.index.rows[view][positions], changes)
+        if not rows.size:
+            return np.zeros((len(changes), len(changes)))
+        points = self.points.take(rows)
+        return (
+            to_host(self.kernel.sums(points, points, self.backend.array(weights), self.rounding.negligible)) @ weights.T
+        )
+
+    def precise_points(self, rows: HostArray) -> Points:
+        if self.is_precise:
+            return self.points.take(rows)
+        return self.source.take(rows).embed(self.backend.real).points
+
+    def free_memory(self) -> None:  # noqa: B027
+        """Drop any stored entries, at the end of this operator's use."""

@@ -1,0 +1,81 @@
+"""Decide once, from the sizes and the backend's costs, how a group of problems is to be solved."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from svm_xp.backends.costs import Costs
+from svm_xp.gram.index_map import IndexMap
+from svm_xp.kernels.formulas import Embedding, Kernel
+from svm_xp.kernels.supplied import PrecomputedKernel
+from svm_xp.runtime.budget import Budget
+
+# Shares of the budget. The rest of it is for blocks, and for a shrunken problem.
+WHOLE_SHARE, CACHE_SHARE, BLOCK_SHARE = 1 / 2, 3 / 4, 1 / 4
+ALWAYS_CACHE_COST = 5  # From this relative cost of an entry on, a row is worth its memory at the first request.
+MIN_ROWS_PER_SET = 16  # With fewer rows, as a multiple of a set's size, several sets are all border.
+MAX_SPLIT_FEATURES = 128  # With more, nearness says little, and finding it costs as much as it saves.
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Where products come from: stored blocks, the kernel itself, a cache of rows, or the caller's matrix.
+    operator: Literal["whole", "streamed", "cached", "matrix"]
+    set_size: int  # The most variables in a working set.
+    max_sets: int = 1  # The most working sets of one problem in a round: a power of two.
+    cache_rows: int = 0
+    cache_at_first_request: bool = False
+
+
+def make_plan(
+    kernel: Kernel, embedding: Embedding, index: IndexMap, budget: Budget, *, whole: bool, outer_rows: int = 0
+) -> Plan:
+    """A shrunken problem is a part of one with `outer_rows`."""
+    if whole:
+        return Plan("whole", index.n_variables)
+    backend, points = kernel.backend, embedding.points
+    n_rows, is_shrunken = outer_rows or index.n_variables // index.copies, bool(outer_rows)
+    # A block serves one round only, so it is kept to a share of the variables that falls with the cost of an entry.
+    # Those of a shrunken problem are nearly all in play.
+    share = 1 if is_shrunken else 1 / (5.3 * kernel.relative_cost**0.25)
+    least, most = backend.costs.set_sizes
+    size = min(max(int(share * index.n_variables), least), most, index.n_variables - 1)
+    size = int((budget.allow(8 * size**2, BLOCK_SHARE) / 8) ** 0.5 + 1e-9) // 8 * 8
+    can_split = kernel.is_local and kernel.n_features <= MAX_SPLIT_FEATURES
+    max_sets = backend.costs.max_sets if can_split and n_rows >= MIN_ROWS_PER_SET * most else 1
+
+    if kernel.needs_no_entries(points):
+        return Plan("streamed", size, max_sets)
+    if isinstance(kernel, PrecomputedKernel) and len(index.starts) == 2 and points.source.dtype == backend.real:
+        return matrix_plan(size, backend.costs)
+    row_bytes = len(points) * (backend.host_real.itemsize if points.dtype == backend.real else 4)
+    cache_rows = budget.allow(len(points) * row_bytes, CACHE_SHARE) // row_bytes
+    if 2 * cache_rows < size:  # So few would never be hit.
+        return Plan("streamed", size, max_sets)
+    return Plan("cached", size, max_sets, cache_rows, is_shrunken or kernel.relative_cost > ALWAYS_CACHE_COST)
+
+
+def matrix_plan(set_size: int, costs: Costs) -> Plan:
+    """With the whole matrix at hand, blocks cost far more than products, so working sets are smaller."""
+    return Plan("matrix", min(set_size, max(costs.set_sizes[0], costs.set_sizes[1] // 16 * 8)))
+
+
+def gains_from_float32(kernel: Kernel, n_entries: float) -> bool:
+    """Whether it saves more than its check costs, and keeps its digits on this device."""
+    worthwhile = n_entries * kernel.entry_nanoseconds > kernel.backend.costs.least_work
+    return kernel.may_use_float32 and worthwhile and kernel.backend.has_true_float32()
+
+
+def holds_whole(kernel: Kernel, n_variables: int, n_views: int, budget: Budget) -> bool:
+    """Whether rounds would cost more than all the entries do."""
+    limit = kernel.backend.costs.max_whole
+    if not kernel.stacked_width:  # Sparse blocks are slow when small.
+        limit = limit * 11 // 8
+    elif n_views > 6:  # A round serves many pairs at once, so its overhead counts for less.
+        limit = limit * 3 // 7
+    # On wide data about as many rows as there are features become support vectors, and symmetry halves the whole.
+    return n_variables <= max(limit, 2 * kernel.stacked_width) and fits_whole(kernel, n_variables, budget)
+
+
+def fits_whole(kernel: Kernel, n_variables: int, budget: Budget) -> bool:
+    wanted = 8 * n_variables**2
+    return n_variables <= kernel.backend.costs.max_block and budget.allow(wanted, WHOLE_SHARE) == wanted

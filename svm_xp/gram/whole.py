@@ -1,0 +1,58 @@
+"""The Gram operator for problems so small that each is its own working set."""
+
+from svm_xp.backends import Array, HostArray
+from svm_xp.gram.blocks import build_blocks
+from svm_xp.gram.index_map import IndexMap
+from svm_xp.gram.operator import Gram, Source
+from svm_xp.gram.plan import Plan
+from svm_xp.kernels.formulas import Embedding
+from svm_xp.runtime.budget import Budget
+from svm_xp.runtime.spans import spans
+
+
+class WholeGram(Gram):
+    """It holds each class range's own block, which all views share, and each view's cross block."""
+
+    def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
+        super().__init__(source, embedding, index, budget, plan)
+        rows = self.backend.array(index.range_rows)
+        self._own_blocks = self._cross_blocks = build_blocks(self.kernel, self.points, rows, rows)
+        if index.ranges.shape[1] > index.copies:
+            left, right = (self.backend.array(index.range_rows[side]) for side in index.ranges.T)
+            self._cross_blocks = build_blocks(self.kernel, self.points, left, right)
+
+    def free_memory(self) -> None:
+        self._own_blocks = self._cross_blocks = None
+
+    def blocks(self, views: HostArray, positions: Array) -> Array:
+        if self.index.width == self.n_variables:
+            return self._pick(self._own_blocks, views)
+        width, (first, second, cross) = self.index.width, self._quarters(views)
+        out = self.backend.empty((len(views), 2 * width, 2 * width), first.dtype)
+        out[:, :width, :width], out[:, :width, width:] = first, cross
+        out[:, width:, :width], out[:, width:, width:] = cross.mT, second
+        return out
+
+    def product(self, views: HostArray, positions: HostArray, changes: HostArray) -> Array:
+        backend, xp, width = self.backend, self.backend.xp, self.index.width
+        changes = backend.array(changes[:, None, :], self.points.dtype)
+        if width == self.n_variables:
+            return xp.astype(changes[:, 0, :] @ self._own_blocks[0, ...], backend.real, copy=False)
+
+        def multiply(part: slice) -> Array:
+            first, second, cross = self._quarters(views[part])
+            left, right = changes[part, :, :width], changes[part, :, width:]
+            return xp.concat([left @ first + right @ cross.mT, left @ cross + right @ second], axis=2)
+
+        products = backend.map(multiply, spans(len(views), backend.tile_entries // self.n_variables**2))
+        return xp.astype(xp.concat(products)[:, 0, :], backend.real, copy=False)
+
+    def _quarters(self, views: HostArray) -> tuple[Array, Array, Array]:
+        first, second = (self._pick(self._own_blocks, side) for side in self.index.ranges[views].T)
+        return first, second, self._pick(self._cross_blocks, views)
+
+    def _pick(self, blocks: Array, chosen: HostArray) -> Array:
+        """`blocks[chosen]`, without a copy where they are in a row."""
+        first, count = int(chosen[0]), len(chosen)
+        in_a_row = count == 1 or chosen.tolist() == list(range(first, first + count))
+        return blocks[first : first + count, ...] if in_a_row else self.backend.take(blocks, chosen)

@@ -1,0 +1,125 @@
+"""The coordinates in which a kernel sees its data: an origin, and a dense or sparse form."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
+from svm_xp.backends.sparse_rows import keep_columns, row_sums
+from svm_xp.kernels.points import DensePoints, Points, SparsePoints
+from svm_xp.runtime.spans import spans
+
+SAMPLE_ROWS = 127  # Enough to place an origin and to judge sparsity.
+# Below this many rows, converting dense data to a sparse form costs more than it saves.
+MIN_ROWS_TO_SPARSIFY = 1000
+
+
+class Centring:
+    """Fitted to some rows of one data set, it turns rows of any like data into points.
+
+    Where the kernel allows, the origin is the median of a sample. Data far from zero then loses
+    no digits, an outlier cannot drag the origin away, and a column of mostly zeros keeps them.
+    """
+
+    def __init__(self, backend: Backend, X: Any, rows: HostArray, *, centred: bool, sparsify: bool):
+        self.backend = backend
+        self.columns: HostArray | None = None
+        self.n_features = X.shape[1]
+        sampled = rows[:: -(-len(rows) // SAMPLE_ROWS)]
+        if sp.issparse(X):
+            sample = X[sampled]
+            self.sparse, self.width = True, sample.nnz / len(sampled)
+            used, counts = np.unique(sample.indices, return_counts=True)
+            self.origin_columns = used[(2 * counts >= len(sampled)) & centred]
+            common = keep_columns(sample, self.origin_columns).toarray()[:, :-1]
+            self.origin = _median(common)
+            if X.shape[1] > X.nnz:  # Lookups by column must not outgrow the data.
+                self.columns = np.unique(X.indices)
+        else:
+            sample = to_host(backend.take(X, sampled))
+            self.origin = _median(sample) if centred else np.zeros(X.shape[1])
+            self.origin_columns = np.arange(X.shape[1])
+            n_nonzeros = np.count_nonzero(sample != self.origin) / len(sampled)
+            self.sparse = (
+                sparsify
+                and backend.fused_shape[0] > 0  # Only compiled loops gain from zeros.
+                and len(rows) >= MIN_ROWS_TO_SPARSIFY
+                and backend.costs.of_entry(n_nonzeros, sparse=True) < 0.9 * backend.costs.of_entry(X.shape[1])
+            )
+            self.width = n_nonzeros if self.sparse else X.shape[1]
+            self._device_origin = backend.array(self.origin)
+
+    @property
+    def entry_nanoseconds(self) -> float:
+        return self.backend.costs.of_entry(self.width, sparse=self.sparse)
+
+    def shifted(self, X: Any, rows: HostArray) -> Any:
+        """A new matrix of `X[rows]` minus the origin, in this centring's form and full precision."""
+        backend = self.backend
+        if not self.sparse:
+            dense = X[rows].toarray() if sp.issparse(X) else backend.take(X, rows)
+            dense = backend.array(dense, backend.real)
+            dense -= self._device_origin
+            return dense
+        if sp.issparse(X):
+            matrix = X[rows].astype(np.float64, copy=False)
+        else:
+            parts = spans(len(rows), 2**18 // X.shape[1])
+            compress = lambda part: _compress(to_host(backend.take(X, rows[part])))  # noqa: E731
+            matrix = sp.vstack(backend.map(compress, parts), format="csr")
+        moved = np.flatnonzero(self.origin)
+        if not moved.size:
+            return matrix
+        entries = np.tile(self.origin[moved], len(rows)), np.tile(self.origin_columns[moved], len(rows))
+        return matrix - sp.csr_array((*entries, np.arange(len(rows) + 1) * moved.size), shape=matrix.shape)
+
+    def embed(
+        self, X: Any, rows: HostArray, scale: float, offset: Callable[[Array], Array], dtype: DType
+    ) -> tuple[Points, HostArray]:
+        """Points `z = scale * (x - origin)` with offsets `offset(|z|^2)`, and each `|z|^2`."""
+        backend, xp = self.backend, self.backend.xp
+        if self.sparse:
+            return self._embed_sparse(self.shifted(X, rows), scale, offset, dtype)
+        array = backend.empty((len(rows), X.shape[1] + 2), dtype)
+
+        def embed_part(part: slice) -> HostArray:
+            coordinates = self.shifted(X, rows[part])
+            coordinates *= scale
+            norms = xp.vecdot(coordinates, coordinates)
+            array[part, :-2] = xp.astype(coordinates, dtype, copy=False)
+            array[part, -2] = xp.astype(offset(norms), dtype, copy=False)
+            array[part, -1] = 1.0
+            return to_host(norms)
+
+        parts = spans(len(rows), backend.tile_entries // 8 // X.shape[1])
+        norms = np.concatenate(backend.map(embed_part, parts), dtype=np.float64)
+        return DensePoints(backend, array, float(norms.max())), norms
+
+    def _embed_sparse(
+        self, matrix: Any, scale: float, offset: Callable[[Array], Array], dtype: DType
+    ) -> tuple[Points, HostArray]:
+        host_dtype = np.float32 if dtype == self.backend.xp.float32 else np.float64
+        matrix.data *= scale
+        norms = row_sums(matrix, matrix.data**2)
+        if self.columns is not None:
+            matrix = keep_columns(matrix, self.columns)
+        matrix.data = matrix.data.astype(host_dtype, copy=False)
+        # One layout of indices, so that the loops compile once.
+        matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int64)
+        sparse = SparseRows(matrix, offset(norms).astype(host_dtype), np.arange(matrix.shape[0]))
+        return SparsePoints(self.backend, sparse, dtype, float(norms.max())), norms
+
+
+def _median(sample: HostArray) -> HostArray:
+    """A middle value of each column. Being one of the data, it is subtracted exactly."""
+    return np.sort(sample, axis=0)[len(sample) // 2].astype(np.float64)
+
+
+def _compress(dense: HostArray) -> Any:
+    """CSR from dense, several times as fast as SciPy's own conversion."""
+    places = np.flatnonzero(dense != 0)
+    starts = np.searchsorted(places, np.arange(len(dense) + 1) * dense.shape[1])
+    values = dense.reshape(-1)[places].astype(np.float64, copy=False)
+    return sp.csr_array((values, places.astype(np.int32) % dense.shape[1], starts.astype(np.int32)), dense.shape)

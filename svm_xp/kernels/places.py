@@ -1,0 +1,28 @@
+"""Order rows by place, so that rows close in the order are close in space, and far tiles can be skipped."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.spatial import KDTree
+
+from svm_xp.backends import HostArray
+from svm_xp.kernels.formulas import Kernel
+from svm_xp.kernels.rounding import NEGLIGIBLE_ENTRY
+
+SAMPLE_ROWS = 64
+MIN_NEGLIGIBLE_SHARE = 0.3  # Of the entries. Boxes find only a part of them.
+LEAF_ROWS = 128
+
+
+def order_by_place(kernel: Kernel, X: Any, rows: HostArray) -> HostArray | None:
+    """The order of `rows` along a k-d tree's leaves, or None if too few entries could then be skipped."""
+    if not (kernel.is_local and kernel.backend.fused_shape[0]) or len(rows) <= kernel.backend.costs.max_whole:
+        return None
+    sample = kernel.embed(X, rows[:: max(1, len(rows) // SAMPLE_ROWS)], kernel.backend.xp.float32).points
+    if not kernel.needs_no_entries(sample):  # Only the fused loop skips.
+        return None
+    if np.mean(kernel.entries(sample, sample) < NEGLIGIBLE_ENTRY) < MIN_NEGLIGIBLE_SHARE:
+        return None
+    coordinates = X[rows].toarray() if sp.issparse(X) else X[rows]
+    return KDTree(coordinates, LEAF_ROWS, balanced_tree=False).indices

@@ -1,0 +1,84 @@
+"""Divide a model's machines into problem groups, each of which shares one Gram operator."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from svm_xp.backends import HostArray
+from svm_xp.gram import IndexMap, holds_whole
+from svm_xp.kernels import Kernel
+from svm_xp.problems.scheme import Scheme
+from svm_xp.runtime.budget import Budget
+
+# All that the solver and its temporaries hold for one variable.
+BYTES_PER_VARIABLE = 256
+
+
+class ProblemGroup(NamedTuple):
+    rows: HostArray  # Of the training set. The index map counts among these.
+    index_map: IndexMap
+    # The rest have a row for each machine of the group.
+    machines: HostArray
+    view_of: HostArray
+    positive_class: HostArray
+    slots: HostArray  # Where the coefficients of each of its class ranges go.
+
+
+def max_variables(kernel: Kernel, budget: Budget) -> int:
+    """The variables in one batch: enough to fill the device, within a share of the budget."""
+    return budget.allow(2 * kernel.backend.tile_entries * BYTES_PER_VARIABLE, 1 / 2) // BYTES_PER_VARIABLE
+
+
+def plan_groups(
+    labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget
+) -> Iterator[ProblemGroup]:
+    """`labels` are sorted. A class without rows is in no machine."""
+    starts = np.searchsorted(labels, np.arange(scheme.n_classes + 1))
+    sizes = starts[1:] - starts[:-1]
+    present = np.flatnonzero(sizes)
+    if not scheme.is_pairwise:
+        index = IndexMap.identity(len(labels), copies)
+        machines = present if scheme.n_classes > 2 else np.zeros(1, int)
+        positive = present if scheme.n_classes > 2 else np.array([scheme.n_classes - 1])
+        yield ProblemGroup(
+            np.arange(len(labels)), index, machines, 0 * machines, positive, machines[:, None].repeat(copies, 1)
+        )
+        return
+    groups = _group_classes(present, sizes, kernel, budget)
+    for group, other in itertools.combinations_with_replacement(groups, 2):
+        own, opposed = np.nonzero((group[:, None] < other) | (other is not group))
+        if not own.size:
+            continue
+        pairs = np.sort(np.array([group[own], other[opposed]]), axis=0)
+        classes = group if other is group else np.union1d(group, other)
+        rows = np.concatenate([np.arange(starts[c], starts[c + 1]) for c in classes])
+        index = IndexMap(np.array([0, *sizes[classes].tolist()]).cumsum(), classes.searchsorted(pairs.T))
+        first, second = pairs
+        slots = np.array([second - 1, first]).T
+        yield ProblemGroup(rows, index, scheme.machine_of(first, second), np.arange(len(first)), first, slots)
+
+
+def _group_classes(classes: HostArray, sizes: HostArray, kernel: Kernel, budget: Budget) -> list[HostArray]:
+    """Groups of a like size, since each is padded to its largest, and few enough to pair up."""
+
+    def most_pairs(n_pairs: int, width: int) -> int:
+        if holds_whole(kernel, 2 * width, n_pairs, budget):
+            block_bytes = 8 * width**2 + 2 * width * BYTES_PER_VARIABLE
+            wanted = min(n_pairs * block_bytes, 256 * kernel.backend.tile_entries)
+            return budget.allow(max(wanted, block_bytes), 1 / 2) // block_bytes
+        return max_variables(kernel, budget) // (2 * width)
+
+    n_pairs, widest = len(classes) * (len(classes) - 1) // 2, int(sizes.max())
+    if most_pairs(n_pairs, widest) >= n_pairs and widest <= max(64, 3 * sizes.sum() / len(classes)):
+        return [classes]
+    groups, waiting = [], classes[np.argsort(-sizes[classes], kind="stable")]
+    while waiting.size:
+        width = int(sizes[waiting[0]])
+        similar = np.count_nonzero(sizes[waiting] * 2 > (width if width > 16 else 0))
+        count = max(1, min(similar, math.isqrt(most_pairs(n_pairs, width))))
+        groups.append(np.sort(waiting[:count]))
+        waiting = waiting[count:]
+    return groups

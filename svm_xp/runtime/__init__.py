@@ -1,0 +1,1 @@
+"""Threads and memory limits: what a call may use of the machine."""

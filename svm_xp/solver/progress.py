@@ -1,0 +1,55 @@
+"""What the host knows of each problem: a few numbers, from which it decides when to stop."""
+
+import numpy as np
+
+from svm_xp.backends import HostArray
+from svm_xp.gram import Gram
+from svm_xp.solver.duals import Status
+from svm_xp.solver.schedule import Shape
+
+NEAR_GOAL = 5  # Within this factor of its goal, a problem may be done after any round.
+
+
+class Progress:
+    def __init__(self, tol: HostArray, allowance: int, max_steps: int, first_gap: float) -> None:
+        count = len(tol)
+        self.tol = self.goal = tol  # A descent's goal is tol, or the gap that rounding allows if that is more.
+        self.first_gap = first_gap  # About the gap at `beta = 0`.
+        self.status = np.full(count, Status.OPEN.value)
+        self.gap = np.full(count, np.inf)  # The last KKT gap that was seen ...
+        self.least_gap = np.full(count, np.inf)  # ... and the least.
+        self.resolution = np.zeros(count)  # The typical error of the gradient that even full precision leaves.
+        self.steps = np.zeros(count, np.int64)
+        self.max_steps = np.full(count, max_steps)
+        self.effort = np.zeros(count, np.int64)  # The steps, and a charge in steps for each round.
+        self.allowance = np.full(count, allowance)  # The effort at which a descent pauses to be reviewed.
+        self.stood_still = np.zeros(count, bool)  # Whether the last round could change nothing.
+        self.may_be_done = True  # Whether any problem may have reached its goal since its gap was seen.
+
+    @property
+    def open(self) -> HostArray:
+        return np.flatnonzero(self.status == Status.OPEN.value)
+
+    @property
+    def n_done(self) -> int:
+        return int(np.count_nonzero((self.status != Status.OPEN) | (self.gap <= self.tol)))
+
+    def steps_left(self) -> HostArray:
+        return np.minimum(self.max_steps - self.steps, self.allowance - self.effort)
+
+    def start_descent(self, problems: HostArray) -> None:
+        self.stood_still[problems] = False
+        # Before the first step from zero, the gap is known to be large.
+        self.may_be_done = self.may_be_done or bool(self.effort.any())
+
+    def record(
+        self, problems: HostArray, shape: Shape, gap_before: HostArray, steps: HostArray, changes: HostArray, gram: Gram
+    ) -> None:
+        costs = gram.backend.costs
+        overhead = shape.n_sets * shape.size + int(costs.round / len(problems) / costs.of_step(shape.size))
+        self.gap[problems], self.least_gap[problems] = gap_before, np.minimum(self.least_gap[problems], gap_before)
+        self.steps[problems] += steps
+        self.effort[problems] += steps + overhead
+        if shape.n_sets == 1:  # Several sets can all be optimal while the problem is not.
+            self.stood_still[problems] = ~changes.any(axis=1)
+        self.may_be_done = gram.is_whole or bool((gap_before < NEAR_GOAL * self.goal[problems]).any())

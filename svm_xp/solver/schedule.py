@@ -1,0 +1,61 @@
+"""How many working sets the next round has, and how large they are, from what the last round showed."""
+
+from typing import NamedTuple
+
+from svm_xp.backends import HostArray
+from svm_xp.gram import Gram, IndexMap
+
+ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the up and low sets.
+# Problems on the same rows share the cost of a product, but not that of their blocks. So they take smaller sets.
+BATCH_SHARE, CROWDED_BATCH_SHARE = 0.45, 0.7
+# The sets double in number while they keep this share of what they would gain apart, and halve under the second.
+GROW_ABOVE, SHRINK_BELOW = 0.85, 0.55
+# With fewer pair steps for each variable than this, what is left to do lies between the sets.
+IDLE_BELOW_STEPS = 0.03
+
+
+class Shape(NamedTuple):
+    n_sets: int
+    size: int
+    is_neighbourhood: bool = False  # Whether its one set gathers around the worst violator.
+
+
+class Schedule:
+    def __init__(self, index: IndexMap, n_problems: int) -> None:
+        self.is_batch = n_problems >= 3 * index.n_views
+        self.n_violators, self.n_free = index.n_variables, 0.0
+        self.n_sets, self.needs_one_set = 2, False
+
+    def next_shape(self, gram: Gram, steps_left: HostArray) -> Shape:
+        largest = gram.plan.set_size
+        if gram.is_whole:
+            return Shape(1, largest)
+        # Each step scans its whole set, so once few variables violate, a round takes little more than those.
+        enough = min(int(ROOM_PER_VIOLATOR * self.n_violators + SPARE_ROOM), gram.n_variables)
+        # A batch is side by side already. And several sets gain little while one can hold all the free variables.
+        if len(steps_left) == 1 and self.n_free > largest and not self.needs_one_set:
+            n_sets = 1
+            while 2 * n_sets <= min(self.n_sets, gram.plan.max_sets) and n_sets * largest < min(enough, steps_left[0]):
+                n_sets *= 2
+            if n_sets > 1:
+                return Shape(n_sets, min(largest, enough // n_sets) // 8 * 8)
+
+        size = min(enough, self._one_set(gram, BATCH_SHARE)) // 8 * 8
+        if self.n_free > size and gram.kernel.is_local and gram.index.n_views == 1:
+            return Shape(1, min(enough, self._one_set(gram, CROWDED_BATCH_SHARE)) // 8 * 8, is_neighbourhood=True)
+        return Shape(1, size)
+
+    def record(self, shape: Shape, n_violators: HostArray, n_free: HostArray, steps: HostArray, kept: float) -> None:
+        """`kept` is the share of their gains that several sets kept when they were taken together."""
+        self.n_violators, self.n_free = int(n_violators.max()), float(n_free.mean())
+        self.needs_one_set = False
+        if shape.n_sets > 1:
+            factor = 2 if kept > GROW_ABOVE else 1 if kept > SHRINK_BELOW else 1 / 2
+            self.n_sets = max(2, int(factor * shape.n_sets))
+            self.needs_one_set = factor * shape.n_sets < 2 or steps[0] < IDLE_BELOW_STEPS * shape.n_sets * shape.size
+
+    def _one_set(self, gram: Gram, batch_share: float) -> int:
+        largest = gram.plan.set_size
+        if not self.is_batch:
+            return largest
+        return min(largest, max(largest // 2, int(batch_share * gram.backend.costs.set_sizes[1])))

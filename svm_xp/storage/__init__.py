@@ -1,0 +1,1 @@
+"""Models in files and pickles, and their conversion to other libraries."""

@@ -1,0 +1,68 @@
+"""Every Gram operator serves the same matrix."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+
+from svm_xp.backends import to_host
+from svm_xp.gram import IndexMap, Plan, Source, make_gram
+from svm_xp.kernels import KernelSpec
+from svm_xp.runtime.budget import Budget
+from tests.oracle import kernel_matrix
+
+PLANS = {
+    "whole": None,
+    "streamed": Plan("streamed", 24),
+    "cached": Plan("cached", 24, cache_rows=90, cache_at_first_request=True),
+    "evicting": Plan("cached", 24, cache_rows=13),
+}
+INDEX_MAPS = {
+    "binary": ([0, 90], [[0]]),
+    "regression": ([0, 90], [[0, 0]]),
+    "pairs": ([0, 20, 50, 90], [[0, 1], [0, 2], [1, 2]]),
+}
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("storage", PLANS)
+@pytest.mark.parametrize("shape", INDEX_MAPS)
+@pytest.mark.parametrize(
+    "name, sparse",
+    [
+        ("linear", False),
+        ("poly", False),
+        ("sigmoid", True),
+        ("rbf", False),
+        ("rbf", True),
+        ("laplacian", True),
+    ],
+)
+def test_blocks_and_products(library, name, sparse, shape, storage):
+    rng, backend = np.random.default_rng(0), library.backend
+    X = rng.normal(size=(90, 3)) * (rng.random((90, 3)) < [1, 0.4, 0.2])
+    K = kernel_matrix(SimpleNamespace(kernel=name, degree=2, coef0=-0.5), X, X, 0.7)
+    index, rows = IndexMap(*map(np.array, INDEX_MAPS[shape])), np.arange(90)
+    problems = np.arange(len(index.rows)).repeat(2)
+    own = K[index.rows[problems, :, None], index.rows[problems, None, :]]
+    real, each = index.real[problems], np.arange(len(problems))[:, None]
+
+    with backend.running(2):
+        data = sp.csr_array(X) if sparse else backend.array(X)
+        kernel = KernelSpec(name, 0.7, 2, -0.5).bind(backend, data, rows, training=True, zero_sum=False)
+        limit = Budget.of(backend, 1e9)
+        gram = make_gram(Source(kernel, data, rows), index, limit, whole=storage == "whole", plan=PLANS[storage])
+        for _ in range(5):
+            positions = np.tile(np.arange(gram.n_variables), (len(problems), 1))
+            if storage != "whole":
+                positions = rng.permuted(positions, axis=1)[:, :25]
+            changes = rng.normal(size=positions.shape) * (rng.random(positions.shape) < 0.7)
+            beta = np.zeros(real.shape)
+            beta[each, positions] = changes
+            expected = np.matvec(own, beta)
+            assert_allclose(to_host(gram.product(problems, positions, changes)) * real, expected * real, atol=2e-4)
+        block = to_host(gram.blocks(problems, backend.array(positions)))
+        assert_allclose(block, own[each[:, :, None], positions[:, :, None], positions[:, None, :]], atol=2e-5)
+        assert_allclose(gram.exact_product(0, beta[:2], positions[0]), expected[:2, positions[0]], atol=1e-11)

@@ -1,0 +1,159 @@
+"""Each stage of a round alone, and whole solves under a plan that is handed in."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics.pairwise import rbf_kernel
+
+import svm_xp
+from svm_xp.backends import backend_of, to_host
+from svm_xp.gram import IndexMap, Plan, Source, make_gram
+from svm_xp.kernels import KernelSpec
+from svm_xp.kernels.places import order_by_place
+from svm_xp.problems.formulations import CClassification, NuClassification, OneClass
+from svm_xp.runtime.budget import Budget
+from svm_xp.solver import Limits, Status, decomposition, solve
+from svm_xp.solver.iterate import Iterate
+from svm_xp.solver.kkt import Variables, final_biases
+from svm_xp.solver.schedule import Shape
+from svm_xp.solver.start import feasible_start
+from svm_xp.solver.step_lengths import step_lengths
+from svm_xp.solver.working_set import Selector
+from tests import oracle
+
+rngs = st.integers(0, 2**16).map(np.random.default_rng)
+FORMULATIONS = [CClassification(C=5), NuClassification(nu=0.3), OneClass(nu=0.2)]
+each_formulation = pytest.mark.parametrize("formulation", FORMULATIONS, ids=lambda f: type(f).__name__)
+ONE = np.zeros(1, int)
+
+
+def islands(rng, n_rows):
+    """Eight clouds along a line, too far apart to interact."""
+    X = rng.normal(size=(n_rows, 3))
+    X[:, 0] += 8 * (np.arange(n_rows) % 8)
+    return X, np.where(X[:, 1] + rng.normal(size=n_rows) > 0, 1.0, -1.0)
+
+
+def set_up(backend, formulation, X, signs, plan, weights=1.0):
+    rows, data, limits = np.arange(len(X)), backend.array(X), Limits(Budget.of(backend, None), 2**62)
+    kernel = KernelSpec("rbf", 0.5, 3, 0).bind(backend, data, rows, training=True, zero_sum=formulation.zero_sum)
+    gram = make_gram(Source(kernel, data, rows), IndexMap.identity(len(X)), limits.budget, whole=False, plan=plan)
+    signs = signs if formulation.zero_sum else np.abs(signs)
+    return formulation.duals(signs[None], 0 * signs[None], weights + 0 * signs[None]), gram, limits
+
+
+def sides(duals, beta, gradient):
+    """For each group, the gradient on its up set and on its low set."""
+    groups = [True] if duals.n_groups == 1 else [duals.upper > 0, duals.lower < 0]
+    return [
+        (np.where(g & (beta < duals.upper), gradient, -np.inf), np.where(g & (beta > duals.lower), gradient, np.inf))
+        for g in groups
+    ]
+
+
+def assert_feasible(duals, beta):
+    assert np.all((duals.lower <= beta) & (beta <= duals.upper))
+    sums = [beta.sum()] if duals.n_groups == 1 else [beta[beta > 0].sum(), beta[beta < 0].sum()]
+    assert_allclose(sums, duals.sums[0], atol=1e-10)
+
+
+@each_formulation
+@pytest.mark.usefixtures("as_if_large")
+@given(rngs, st.sampled_from([40, 300]), st.sampled_from([None, 0.01, 1e3]))
+def test_the_start_is_feasible(library, formulation, rng, n_rows, guess_scale):
+    with library.backend.running(1):
+        weights, plan = rng.choice([0, 0.5, 3], n_rows), Plan("streamed", 16)
+        duals, gram, limits = set_up(library.backend, formulation, *islands(rng, n_rows), plan, weights)
+        guess = guess_scale and guess_scale * rng.normal(size=(1, n_rows))
+        assert_feasible(duals, feasible_start(duals, ONE, guess, gram, limits))
+
+
+@each_formulation
+@pytest.mark.parametrize("shape", [Shape(1, 16), Shape(1, 64, is_neighbourhood=True), Shape(4, 16)], ids=str)
+@given(rngs)
+def test_selection(library, formulation, shape, rng):
+    backend, (X, signs) = library.backend, islands(rng, 160)
+    with backend.running(1):
+        duals, gram, limits = set_up(backend, formulation, X, signs, Plan("streamed", 64, 4))
+        beta = duals.nearest_feasible((duals.lower + duals.upper) * rng.choice([0, 0.5, 1], 160))
+        iterate = Iterate(duals, ONE, beta, gram)
+        iterate.recompute_gradient(ONE, limits)
+        selector, gradient = Selector(iterate), to_host(iterate.gradient)
+        for _ in "without a last round", "with one":
+            sets = selector.select(ONE, shape)
+            selector.remember(ONE, sets, sets.beta)
+            [positions] = to_host(sets.positions)
+            assert len(set(positions)) == shape.n_sets * shape.size
+            assert_array_equal(to_host(sets.beta), beta[:, positions])
+            for up, low in sides(duals, beta, gradient):
+                assert (up[0, positions].max(), low[0, positions].min()) == (up.max(), low.min())
+            gap = max(up.max() - low.min() for up, low in sides(duals, beta, gradient))
+            assert_allclose(to_host(sets.gap), gap)
+    places = X[positions, 0].reshape(shape.n_sets, -1)
+    if shape.n_sets > 1:
+        assert places.std(axis=1).mean() < X[:, 0].std() / 2
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "interactions, lengths, kept",
+    [([[1, 0], [0, 1]], [1, 1], 1), ([[1, 1], [1, 1]], [1, 0], 0.5), ([[1, 0.5], [0.5, 1]], [2 / 3] * 2, 2 / 3)],
+    ids=["independent", "equal", "overlapping"],
+)
+def test_step_lengths(interactions, lengths, kept):
+    found = step_lengths(np.ones(2), np.array(interactions, float))
+    assert_allclose([*found[0], found[1]], [*lengths, kept], atol=1e-4)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("beta, bias", [([1, -1, 0, 0], 0.5), ([1 - 1e-16, -1, 0, 0], 0.5)])
+def test_without_free_variables_the_bias_is_the_middle_of_its_range(beta, bias):
+    lower, upper, gradient = np.array([[[0, -1, 0, -1]], [[1, 0, 1, 0]], [[2, -1, 0, 1]]], float)
+    with np.errstate(all="ignore"):
+        found = final_biases(Variables(np.array([beta]), gradient, lower, upper), np.zeros((1, 1)), np.ones(1, bool))
+    assert found.tolist() == [[bias]]
+
+
+@each_formulation
+@pytest.mark.parametrize(
+    "plan",
+    [Plan("streamed", 24, max_sets=4), Plan("cached", 24, max_sets=4, cache_rows=50)],
+    ids=["streamed", "cached"],
+)
+def test_several_sets_reach_the_optimum(library, monkeypatch, formulation, plan):
+    shorten, shapes = decomposition._shorten, []
+    monkeypatch.setattr(decomposition, "_shorten", lambda *a: shapes.append(a[3]) or shorten(*a))
+    X, signs = islands(np.random.default_rng(0), 400 if library.is_compiled else 120)
+    with library.backend.running(2):
+        duals, gram, limits = set_up(library.backend, formulation, X, signs, plan)
+        solution, _ = solve(duals, ONE, None, 1e-3, 1.0, gram, limits)
+    assert solution.status.tolist() == [Status.CONVERGED] and max(shapes).n_sets == 4
+    assert_feasible(duals, solution.beta)
+    gradient = duals.linear - solution.beta @ rbf_kernel(X, gamma=0.5)
+    assert max(up.max() - low.min() for up, low in sides(duals, solution.beta, gradient)) <= 2e-3
+
+
+@pytest.mark.cpu_only
+def test_rows_are_ordered_by_place_only_where_tiles_are_negligible():
+    backend, (X, _), rows = backend_of(None), islands(np.random.default_rng(0), 4000), np.arange(4000)
+    narrow, wide = (
+        KernelSpec("rbf", g, 3, 0).bind(backend, X, rows, training=True, zero_sum=True) for g in (0.5, 1e-3)
+    )
+    order = order_by_place(narrow, X, rows)
+    assert order_by_place(wide, X, rows) is None
+    assert sorted(order) == rows.tolist() and np.median(X[order, 0].reshape(-1, 100).std(axis=1)) < 2
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name, n_classes", [("SVC", 2), ("SVC", 3), ("SVR", 2), ("NuSVC", 2), ("OneClassSVM", 2)])
+def test_fits_and_predictions_that_skip_far_tiles_are_true(name, n_classes):
+    rng = np.random.default_rng(0)
+    X, _ = islands(rng, 6000)
+    y = np.digitize(X[:, 1] + rng.normal(size=6000), [-0.4, 0.4][: n_classes - 1])
+    model = getattr(svm_xp, name)(gamma=0.5).fit(X, y)
+    oracle.assert_optimal(model, X, y)
+    if name != "SVR":
+        queries, _ = islands(rng, 3000)
+        assert_array_equal(model.predict(queries), model.to_sklearn().predict(queries))
