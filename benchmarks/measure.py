@@ -118,15 +118,16 @@ def fit_and_predict(library, name, params):
         return {}
     model, X, y, exact_X = prepared
     model.fit(X[:3000], y[:3000]).predict(X[:200])  # Warm up.
-    with PeakMemory() as peak:
-        fit = best_seconds(lambda: model.fit(X, y), 12.0)
+    fit = best_seconds(lambda: model.fit(X, y), 6.0)
+    resource = importlib.import_module("resource")  # Not on Windows, where the tests import this module too.
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     some, one = X[:PREDICTED_ROWS], X[:1]
     gap, sampled = true_gap(model, exact_X, y)
     return {
         "fit": fit,
         "predict": best_seconds(lambda: model.predict(some), 2.0),
         "predict_one": best_seconds(lambda: model.predict(one), 0.5),
-        "megabytes": peak.megabytes,
+        "megabytes": megabytes,
         "score": score(model, some, y[:PREDICTED_ROWS]),
         "gap": gap,
         "gap_is_sampled": sampled,

@@ -55,7 +55,7 @@ def select_backend(home: Backend, device: str | None) -> Backend:
 
 
 def holder_of_queries(home: Backend, backend: Backend) -> Backend:
-    """Where the rows to predict are kept. A GPU fetches other libraries' a band at a time, since all may not fit."""
+    """Where the rows to predict are kept. A GPU fetches other libraries' a tile at a time, since all may not fit."""
     return home if isinstance(backend, CudaBackend) and not isinstance(home, CudaBackend) else backend
 
 

@@ -99,7 +99,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 
     @abstractmethod
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
-        """Each sample's class number and regression target, and the machines that they call for."""
+        """Each sample's class number and regression target, and the binary problems (machines) that they call for."""
 
     def _weighted(self, data: Data) -> Data:
         """The data with the weights that bound the coefficients."""

@@ -47,15 +47,15 @@ def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> 
     parts = spans(len(rows), backend.tile_entries // 8 // width)
 
     def shifted(part: slice) -> Array:
-        band = backend.array(backend.take(X, rows[part]), backend.real)
-        band -= anchor
-        return band
+        tile = backend.array(backend.take(X, rows[part]), backend.real)
+        tile -= anchor
+        return tile
 
     def moments(part: slice) -> tuple[float, float, float]:
-        band, own_shares = shifted(part), shares[rows[part]]
-        mean = own_shares @ to_host(band @ backend.array(np.full(width, 1 / width))) / own_shares.sum()
-        band -= float(mean)
-        return own_shares.sum(), mean, own_shares @ to_host(xp.vecdot(band, band)) / width
+        tile, own_shares = shifted(part), shares[rows[part]]
+        mean = own_shares @ to_host(tile @ backend.array(np.full(width, 1 / width))) / own_shares.sum()
+        tile -= float(mean)
+        return own_shares.sum(), mean, own_shares @ to_host(xp.vecdot(tile, tile)) / width
 
     totals, means, squares = np.array(backend.map(moments, parts)).T
     mean = float(totals @ means)

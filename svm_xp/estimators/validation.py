@@ -65,9 +65,9 @@ def _check_finite(X: Any, backend: Backend) -> None:
     xp = backend.xp
 
     def check(part: slice) -> None:
-        band = X[part, :]
-        if not to_host(xp.all(xp.isfinite(band))):
-            raise _not_finite("X", to_host(band))
+        tile = X[part, :]
+        if not to_host(xp.all(xp.isfinite(tile))):
+            raise _not_finite("X", to_host(tile))
 
     if X.dtype != xp.bool:
         backend.map(check, spans(X.shape[0], backend.tile_entries // X.shape[1]))

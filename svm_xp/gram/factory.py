@@ -50,7 +50,7 @@ def in_full_precision(gram: Gram) -> Gram:
     return _build(gram.source, embedding, gram.index, gram.budget, plan)
 
 
-def stored_if_needed_whole(gram: Gram, n_violators: int) -> Gram:
+def full_matrix_if_due(gram: Gram, n_violators: int) -> Gram:
     """`gram`, or once it seems that most of its expensive rows will be needed, an operator that holds them all.
 
     Symmetry makes the whole matrix cost half its rows, and it serves the blocks too.

@@ -12,7 +12,7 @@ from svm_xp.runtime.budget import Budget
 # Shares of the budget. The rest of it is for blocks, and for a shrunken problem.
 WHOLE_SHARE, CACHE_SHARE, BLOCK_SHARE = 1 / 2, 3 / 4, 1 / 4
 ALWAYS_CACHE_COST = 5  # From this relative cost of an entry on, a row is worth its memory at the first request.
-MIN_ROWS_PER_SET = 16  # With fewer rows, as a multiple of a set's size, several sets are all border.
+MIN_ROWS_PER_SET = 16  # In set sizes. With fewer rows, most variables would lie near another set.
 MAX_SPLIT_FEATURES = 128  # With more, nearness says little, and finding it costs as much as it saves.
 
 
@@ -34,8 +34,8 @@ def make_plan(
         return Plan("whole", index.n_variables)
     backend, points = kernel.backend, embedding.points
     n_rows, is_shrunken = outer_rows or index.n_variables // index.copies, bool(outer_rows)
-    # A block serves one round only, so it is kept to a share of the variables that falls with the cost of an entry.
-    # Those of a shrunken problem are nearly all in play.
+    # Blocks are built anew in each round, so a set is a sixth of the variables, and less if entries are costly.
+    # The variables of a shrunken problem are nearly all in play.
     share = 1 if is_shrunken else 1 / (5.3 * kernel.relative_cost**0.25)
     least, most = backend.costs.set_sizes
     size = min(max(int(share * index.n_variables), least), most, index.n_variables - 1)

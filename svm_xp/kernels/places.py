@@ -12,12 +12,15 @@ from svm_xp.kernels.rounding import NEGLIGIBLE_ENTRY
 
 SAMPLE_ROWS = 64
 MIN_NEGLIGIBLE_SHARE = 0.3  # Of the entries. Boxes find only a part of them.
+MAX_ZEROS_PER_ENTRY = 5  # The tree needs the rows dense, which must not take far more memory than X.
 LEAF_ROWS = 128
 
 
 def order_by_place(kernel: Kernel, X: Any, rows: HostArray) -> HostArray | None:
     """The order of `rows` along a k-d tree's leaves, or None if too few entries could then be skipped."""
     if not (kernel.is_local and kernel.backend.fused_shape[0]) or len(rows) <= kernel.backend.costs.max_whole:
+        return None
+    if sp.issparse(X) and X.shape[0] * X.shape[1] > MAX_ZEROS_PER_ENTRY * X.nnz:
         return None
     sample = kernel.embed(X, rows[:: max(1, len(rows) // SAMPLE_ROWS)], kernel.backend.xp.float32).points
     if not kernel.needs_no_entries(sample):  # Only the fused loop skips.

@@ -21,13 +21,13 @@ class Rounding(NamedTuple):
     sum_eps: float
     negligible: float
 
-    def error(self, noise: Array, size: Array, walk: Array, pile: Array, net: Array) -> Array:
+    def error(self, noise: Array, size: Array, noise_l2: Array, size_l1: Array, l1: Array) -> Array:
         """The modelled error of the sum at targets of this `noise` and `size`.
 
-        Over the sources, `walk` is the Euclidean norm of `weights * noise`, `pile` the sum of `|weights| * size`,
-        and `net` the absolute value of the sum of the weights.
+        Over the sources, `noise_l2` is the Euclidean norm of `weights * noise`, `size_l1` the sum of
+        `|weights| * size`, and `l1` the sum of `|weights|`.
         """
-        return noise * (self.entry_eps * walk) + size * (self.sum_eps * pile + self.negligible * net)
+        return noise * (self.entry_eps * noise_l2) + size * (self.sum_eps * size_l1) + self.negligible * l1
 
 
 def overflow_error() -> ValueError:

@@ -95,7 +95,8 @@ class Calibrator:
             decisions += (self.means[solved.machines, solved.weightings] - own_mean)[:, None]
             scores[places], counts[places] = decisions[problem, variable], own_counts[problem, variable]
             signs[solved.members] = solved.signs[:, None]
-            machines.status[solved.machines[solved.solution.status == Status.MAX_TIME]] = Status.MAX_TIME
+            for limit in Status.MAX_ITER, Status.MAX_TIME:  # The user must hear if one cut a fold short.
+                machines.status[solved.machines[solved.solution.status == limit.value]] = limit
         scores, signs, counts = (table.reshape(len(table), -1) for table in (scores, signs, counts))
         positive = signs > 0
 

@@ -42,8 +42,8 @@ class WeightVectors:
     def times(self, X: Any, rows: HostArray) -> Array:
         backend = self.backend
         if sp.issparse(self.coef):
-            band = X[rows] if sp.issparse(X) else sp.csr_array(to_host(backend.take(X, rows)).astype(np.float64))
-            return backend.array((keep_columns(band, self._columns) @ self._transposed).toarray())
+            tile = X[rows] if sp.issparse(X) else sp.csr_array(to_host(backend.take(X, rows)).astype(np.float64))
+            return backend.array((keep_columns(tile, self._columns) @ self._transposed).toarray())
         if sp.issparse(X):
             return backend.array(X[rows] @ self.coef.T)
         return backend.array(backend.take(X, rows), backend.real) @ self._transposed

@@ -21,6 +21,7 @@ from svm_xp.problems.linear import WeightVectors
 from svm_xp.problems.model import Model
 from svm_xp.runtime.spans import spans
 
+ORDERED_ROWS = 2**15  # Rows to predict are ordered by place so many at a time, since that copies them.
 SAMPLE_ROWS = 16  # On these, float32's modelled errors are put to the test.
 SAMPLE_SAFETY = 2 * SAFETY  # Twice the solver's, since so few rows are seen.
 MIN_CLASS_FOR_OWN_SUMS = 128  # With fewer support vectors in a class, tiles that span classes are quicker.
@@ -63,13 +64,16 @@ class Expansion:
     def errors(self, embedded: Embedding) -> Array:
         """The modelled error of each float32 decision value."""
         noise, size = (self.kernel.backend.array(array[:, None]) for array in (embedded.noise, embedded.size))
-        return Rounding(FLOAT32_EPS, FLOAT32_EPS / SAMPLE_SAFETY, self.negligible).error(noise, size, *self._norms)
+        # The last two terms are worst cases already, so the safety factor is not to widen them.
+        rounding = Rounding(FLOAT32_EPS, FLOAT32_EPS / SAMPLE_SAFETY, self.negligible / SAMPLE_SAFETY)
+        return rounding.error(noise, size, *self._norms)
 
     @cached_property
     def _norms(self) -> list[Array]:
         coefficients, embedding = self.model.machine_coefficients()[:, self.order], self.embedding
-        walk, pile = np.sqrt(coefficients**2 @ embedding.noise**2), abs(coefficients) @ embedding.size
-        return [self.kernel.backend.array(norm) for norm in (walk, pile, np.abs(coefficients.sum(axis=1)))]
+        noise_l2, size_l1 = np.sqrt(coefficients**2 @ embedding.noise**2), abs(coefficients) @ embedding.size
+        one_sided = (abs(coefficients).sum(axis=1) + abs(coefficients.sum(axis=1))) / 2
+        return [self.kernel.backend.array(norm) for norm in (noise_l2, size_l1, one_sided)]
 
 
 class Predictor:
@@ -117,8 +121,9 @@ class Predictor:
             return self.evaluate(X, decider.winners)
         quick = self._expansion(kernel, self.backend.xp.float32)
         safety, order = self._safety(X, quick), np.arange(n_rows)
-        if quick.negligible and (placed := order_by_place(kernel, X, order)) is not None:
-            order = placed
+        for part in spans(n_rows, ORDERED_ROWS) if quick.negligible else ():
+            if (placed := order_by_place(kernel, X, order[part])) is not None:
+                order[part] = order[part][placed]
 
         def guess(part: slice) -> HostArray:
             embedded = kernel.embed(X, order[part], quick.dtype)

@@ -112,7 +112,7 @@ class Trainer:
         few = n_problems * size * BYTES_PER_VARIABLE < 2**24
         for part in spans(n_problems, n_problems if few else max_variables(self.kernel, self.limits.budget) // size):
             members, weightings = np.divmod(np.arange(part.start, part.stop), len(weights))
-            views = group.view_of[members]
+            views = group.view_of[members]  # The class ranges that each problem is on. Slots are rows of `dual_coef`.
             rows, slots = (
                 group.rows[group.index_map.rows[views]],
                 group.slots[members].repeat(group.index_map.width, 1),

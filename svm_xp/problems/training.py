@@ -1,4 +1,7 @@
-"""Fit a path of formulations under several weightings. A plain fit has one of each."""
+"""Fit a sequence of settings (a path, as of rising C) under several weightings of the rows, such as folds.
+
+A plain fit has one of each.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -211,12 +211,11 @@ class Job:
             is_series = hasattr(self.sample_weight, "iloc")
             options["sample_weight"] = take_samples(self.sample_weight if is_series else data.weights, test)
         try:
-            score = self.scorer(estimator, X, take_samples(self.y, test), **options)
+            return float(self.scorer(estimator, X, take_samples(self.y, test), **options)), ""
         except FATAL:
             raise
         except Exception as error:
             return math.nan, describe_error(error)
-        return float(score), ""
 
 
 def describe_error(error: Exception) -> str:

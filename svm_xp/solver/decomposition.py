@@ -1,4 +1,8 @@
-"""The decomposition method: select working sets, solve their blocks by SMO, advance, check, and repeat."""
+"""The decomposition method: select working sets, solve their blocks by SMO, advance, check, and repeat.
+
+A round picks a few variables (a working set), optimises them two at a time (SMO) with the others held fixed, and then
+updates the whole gradient. `docs/architecture.md` has the longer story, and a glossary.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,7 +11,7 @@ import numpy as np
 
 from svm_xp.backends import Array, HostArray, to_host
 from svm_xp.backends.portable.smo import Blocks
-from svm_xp.gram.factory import stored_if_needed_whole
+from svm_xp.gram.factory import full_matrix_if_due
 from svm_xp.solver import shrinking
 from svm_xp.solver.iterate import Iterate
 from svm_xp.solver.kkt import Slopes, Variables
@@ -54,15 +58,15 @@ def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: L
         schedule.record(shape, moves.n_violators, moves.n_free, moves.steps, moves.kept)
         progress.record(problems, shape, moves.gap_before, moves.steps, moves.changes, iterate.gram)
         _report(iterate, progress, float(moves.gap_before.max()), limits)
-        if limits.deadline is None:  # It could take too long between two looks at the clock.
-            iterate.gram = stored_if_needed_whole(iterate.gram, int(moves.n_violators.sum()))
+        if limits.deadline is None:  # Building the full matrix could overrun max_time.
+            iterate.gram = full_matrix_if_due(iterate.gram, int(moves.n_violators.sum()))
         if limits.shrinking and shrinking.is_due(iterate.gram, progress.effort[problems], moves.n_violators):
             _descend_shrunken(iterate, progress, problems, selector, limits)
 
 
 def _unfinished(iterate: Iterate, progress: Progress, problems: HostArray, limits: Limits) -> HostArray:
     progress.goal = reachable_gap(iterate, progress)
-    if progress.may_be_done:  # Otherwise the gap is left to come with the round's one read.
+    if progress.may_be_done:  # Otherwise it saves a wait for the device, and comes with the round's moves.
         progress.gap[problems] = iterate.gaps(problems)
     going_on = (progress.gap > progress.goal) & (progress.steps_left() > 0) & ~progress.stood_still
     return problems[going_on[problems] & (not limits.expired())]
@@ -120,6 +124,8 @@ def _descend_shrunken(
     iterate: Iterate, progress: Progress, problems: HostArray, selector: Selector, limits: Limits
 ) -> None:
     """Descend on the variables that matter now, if they are few, then bring the others up to date."""
+    if limits.expired() or progress.steps_left()[problems].max() <= 0:
+        return
     positions = shrinking.active_positions(iterate, progress, problems, selector)
     if positions is not None:
         inner, own = shrinking.shrunken(iterate, progress, problems, positions)

@@ -1,5 +1,8 @@
 """The optimality (KKT) conditions.
 
+The up set has the variables below their upper bound, and the low set those above their lower bound. A free variable is
+in both. A group is a set of variables with a fixed sum: the nu forms have two, and the others one.
+
 Raising a variable of the up set and lowering one of the low set gains if the first has the larger gradient. So a
 problem is solved when some bias `b` has `gradient <= b` on the up set and `gradient >= b` on the low set.
 """

@@ -18,7 +18,7 @@ class Progress:
         self.status = np.full(count, Status.OPEN.value)
         self.gap = np.full(count, np.inf)  # The last KKT gap that was seen ...
         self.least_gap = np.full(count, np.inf)  # ... and the least.
-        self.resolution = np.zeros(count)  # The typical error of the gradient that even full precision leaves.
+        self.rounding_floor = np.zeros(count)  # The typical error of the gradient that even full precision leaves.
         self.steps = np.zeros(count, np.int64)
         self.max_steps = np.full(count, max_steps)
         self.effort = np.zeros(count, np.int64)  # The steps, and a charge in steps for each round.

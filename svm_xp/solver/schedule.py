@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
 class Schedule:
     def __init__(self, index: IndexMap, n_problems: int) -> None:
-        self.is_batch = n_problems >= 3 * index.n_views
+        self.many_share_rows = n_problems >= 3 * index.n_views
         self.n_violators, self.n_free = index.n_variables, 0.0
         self.n_sets, self.needs_one_set = 2, False
 
@@ -56,6 +56,6 @@ class Schedule:
 
     def _one_set(self, gram: Gram, batch_share: float) -> int:
         largest = gram.plan.set_size
-        if not self.is_batch:
+        if not self.many_share_rows:
             return largest
         return min(largest, max(largest // 2, int(batch_share * gram.backend.costs.set_sizes[1])))

@@ -36,17 +36,17 @@ class Stopping:
         self.least_verified_gap = np.full(count, np.inf)
         self.earlier_least_gap = np.full(count, np.inf)  # When the last allowance ran out.
         self.required_fall = np.full(count, 2.0)
-        self.is_homogeneous = not iterate.duals.linear.any()
+        self.has_no_linear_term = not iterate.duals.linear.any()
         self.tightenings, self.asked_tol = np.zeros(count, int), progress.tol.copy()
         self.attempts_left = np.full(count, acceleration.MAX_ATTEMPTS)
 
     def meets(self, tol: HostArray | float) -> HostArray:
         verifier = self.verifier
-        return (self.progress.gap <= VERIFIED_SLACK * tol) & (verifier.worst_gap <= 2 * tol) & verifier.is_trusted
+        return (self.progress.gap <= VERIFIED_SLACK * tol) & (verifier.worst_gap <= 2 * tol) & verifier.was_spot_checked
 
     def review(self, problems: HostArray) -> None:
         progress, limits = self.progress, self.limits
-        if self.is_homogeneous:
+        if self.has_no_linear_term:
             self._stop_tightening(problems[(progress.steps >= progress.max_steps)[problems]])
         arrived = ~(progress.gap > reachable_gap(self.iterate, progress))[problems]
         stopped = (
@@ -62,7 +62,7 @@ class Stopping:
         self.verifier.verify(problems, recompute=not expired)
         converged = self.meets(progress.tol)[problems]
         progress.status[problems[converged]] = Status.CONVERGED.value
-        if self.is_homogeneous and converged.any() and not expired:
+        if self.has_no_linear_term and converged.any() and not expired:
             self._tighten(problems[converged])
         if converged.all():
             return
@@ -74,13 +74,13 @@ class Stopping:
             progress.status[problems] = Status.MAX_TIME
         progress.status[problems[progress.steps[problems] >= self.limits.max_steps]] = Status.MAX_ITER
         failing = (self.strikes[problems] >= MAX_STRIKES) & (progress.status[problems] == Status.OPEN.value)
-        self._give_up(problems[failing], Status.ROUNDING)
+        self._stop_or_retry_in_float64(problems[failing], Status.ROUNDING)
 
     def _review_slow(self, problems: HostArray) -> None:
         """These have used up their allowance."""
         progress = self.progress
         progress.allowance[problems] = ALLOWANCE_GROWTH * progress.effort[problems]
-        self.verifier.verify(problems, recompute=False)  # It may be slow because it is under its resolution.
+        self.verifier.verify(problems, recompute=False)  # It may be slow because it is under its rounding floor.
         slow = ~(progress.least_gap < self.earlier_least_gap / self.required_fall)[problems]
         self.earlier_least_gap[problems] = progress.least_gap[problems]
 
@@ -91,10 +91,10 @@ class Stopping:
             self._restart_in_full_precision()  # A problem this hard has no use for float32.
         self.attempts_left[hopeful[outcomes == Outcome.TAKEN]] -= 1
         self.attempts_left[hopeful[outcomes == Outcome.NEVER]] = 0
-        hopeless = ~np.isin(problems, hopeful[outcomes != Outcome.NEVER])
-        had_a_chance = progress.effort[problems] > PATIENCE * self.iterate.gram.n_variables
-        self.required_fall[problems[hopeless & had_a_chance]] **= ALLOWANCE_GROWTH - 1
-        self._give_up(problems[slow & hopeless & had_a_chance], Status.STALLED)
+        cannot_accelerate = ~np.isin(problems, hopeful[outcomes != Outcome.NEVER])
+        past_patience = progress.effort[problems] > PATIENCE * self.iterate.gram.n_variables
+        self.required_fall[problems[cannot_accelerate & past_patience]] **= ALLOWANCE_GROWTH - 1
+        self._stop_or_retry_in_float64(problems[slow & cannot_accelerate & past_patience], Status.STALLED)
 
     def _tighten(self, problems: HostArray) -> None:
         """Reopen problems whose whole gradient is so small that `tol` says nothing about them.
@@ -121,7 +121,7 @@ class Stopping:
         self.progress.tol[problems], self.progress.max_steps[problems] = self.asked_tol[problems], self.limits.max_steps
         self.tightenings[problems] = MAX_TIGHTENINGS
 
-    def _give_up(self, problems: HostArray, status: Status) -> None:
+    def _stop_or_retry_in_float64(self, problems: HostArray, status: Status) -> None:
         """Unless float32 may be to blame: then every open problem gets a new start without it."""
         if not problems.size:
             return
@@ -135,4 +135,4 @@ class Stopping:
     def _restart_in_full_precision(self) -> None:
         self.iterate.gram = in_full_precision(self.iterate.gram)
         self.iterate.recompute_gradient(self.progress.open, self.limits)
-        self.verifier.is_trusted, self.verifier.is_calibrated, self.verifier.worst_error = True, False, 0.0
+        self.verifier.was_spot_checked, self.verifier.has_enough_samples, self.verifier.worst_error = True, False, 0.0

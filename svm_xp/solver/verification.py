@@ -25,21 +25,21 @@ def reachable_gap(iterate: Iterate, progress: Progress) -> HostArray:
     """The gap to descend to: `tol`, or sooner the error that the gradient has probably gathered."""
     gram = iterate.gram
     rate = gram.rounding.entry_eps * gram.typical_noise * (SAFETY if gram.is_precise else LIKELY_ERROR)
-    return np.maximum(np.maximum(progress.tol, SAFETY * progress.resolution), rate * np.sqrt(iterate.squared_path))
+    return np.maximum(np.maximum(progress.tol, SAFETY * progress.rounding_floor), rate * np.sqrt(iterate.squared_path))
 
 
 class Verifier:
     def __init__(self, iterate: Iterate, progress: Progress) -> None:
         self.iterate, self.progress, self.backend = iterate, progress, iterate.backend
-        self.is_trusted = iterate.gram.is_precise  # Otherwise not before the model has been tried on a sample.
-        self.is_calibrated = False
+        self.was_spot_checked = iterate.gram.is_precise  # Otherwise not before the model has been tried on a sample.
+        self.has_enough_samples = False
         self.worst_error = 0.0  # Ever found, as a multiple of its model. Older errors may be as bad as that.
         self.worst_gap = np.full(len(iterate.views), np.inf)  # The most that each gap can be.
         self.bounds = self.backend.zeros(iterate.beta.shape)
 
     @property
     def safety(self) -> float:
-        return SAFETY * max(self.worst_error, 1 / 8 if self.is_calibrated else 1)
+        return SAFETY * max(self.worst_error, 1 / 8 if self.has_enough_samples else 1)
 
     def verify(self, problems: HostArray, *, recompute: bool) -> None:
         """Settle each problem's gap and `worst_gap`."""
@@ -48,12 +48,12 @@ class Verifier:
         noise = backend.array(iterate.gram.embedding.noise[rows])
         floor = self._account_for_movement(problems, noise)
         sample = np.sort(to_host(floor[:, :: 1 + floor.shape[1] // 32]))
-        progress.resolution[problems] = sample[:, sample.shape[1] // 2]
+        progress.rounding_floor[problems] = sample[:, sample.shape[1] // 2]
         if not to_host(xp.all(xp.isfinite(iterate.gradient))):
             raise overflow_error()
-        if recompute and not self.is_trusted:
+        if recompute and not self.was_spot_checked:
             self._recompute(problems, self._sample(problems, to_host(noise)), floor)
-            self.is_trusted = True
+            self.was_spot_checked = True
 
         accepted = xp.maximum(backend.array(ACCEPTED_BOUND * progress.tol[problems, None]), floor)
         while True:
@@ -65,7 +65,7 @@ class Verifier:
             suspects = to_host(could_violate & (bounds > accepted))
             if not suspects.any():
                 break
-            self._recompute(problems, suspects if self.is_calibrated else _thinned(suspects), floor)
+            self._recompute(problems, suspects if self.has_enough_samples else _thinned(suspects), floor)
 
         bounds = bounds + floor
         self.bounds = iterate.with_rows(self.bounds, problems, bounds)
@@ -79,9 +79,12 @@ class Verifier:
         move = beta - iterate.rows(iterate.checked_beta, problems)
         weighted = move * noise
         # An entry has the same error in each small step of a long move, so the longer of the two lengths counts.
-        walk = xp.sqrt(xp.maximum(xp.vecdot(weighted, weighted), backend.array(iterate.squared_path[problems])))
-        pile, net = xp.sum(xp.abs(weighted), axis=1), xp.abs(xp.sum(move, axis=1))
-        added = iterate.gram.rounding.error(noise, noise, walk[:, None], pile[:, None], net[:, None])
+        l2 = xp.sqrt(xp.maximum(xp.vecdot(weighted, weighted), backend.array(iterate.squared_path[problems])))
+        # Noise is at least size, so it stands in for that. Skipped entries err by at most the moves of one sign,
+        # which is half of `one_sided`, and the safety factor is never under a half.
+        one_sided = xp.sum(xp.abs(move), axis=1) + xp.abs(xp.sum(move, axis=1))
+        norms = l2, xp.sum(xp.abs(weighted), axis=1), one_sided
+        added = iterate.gram.rounding.error(noise, noise, *(norm[:, None] for norm in norms))
         iterate.error = iterate.with_rows(iterate.error, problems, iterate.rows(iterate.error, problems) + added)
         iterate.checked_beta = iterate.with_rows(iterate.checked_beta, problems, xp.asarray(beta, copy=True))
         iterate.squared_path[problems] = 0
@@ -121,11 +124,11 @@ class Verifier:
         iterate.gradient = backend.put(iterate.gradient, own, positions, exact)
         iterate.error = backend.put(iterate.error, own, positions, xp.zeros_like(exact))
         self.worst_error = max(self.worst_error, float(to_host(xp.max(found))))
-        self.is_calibrated |= bool(np.count_nonzero(chosen) >= ENOUGH_TO_TRUST)
+        self.has_enough_samples |= bool(np.count_nonzero(chosen) >= ENOUGH_TO_TRUST)
 
 
 def _thinned(suspects: HostArray) -> HostArray:
-    """Just enough of them to calibrate the bounds, which may then clear the rest."""
+    """Just enough of them to correct the bounds, which may then clear the rest."""
     positions = np.flatnonzero(suspects.any(axis=0))
     kept = np.zeros(suspects.shape[1], bool)
     kept[positions[:: max(1, len(positions) // ENOUGH_TO_TRUST)]] = True

@@ -91,6 +91,7 @@ class Selector:
         slopes = Slopes.at(variables, self.iterate.n_groups, xp)
         positions = xp.broadcast_to(xp.arange(self.n_variables, device=self.backend.device), variables.beta.shape)
         gap = slopes.gap(xp)[:, None]
+        # Nothing reads `is_new` or the counts of a whole problem, so any array stands in for them.
         return WorkingSets(positions, positions, *self._from_the_top(variables, slopes), gap, gap, gap)
 
     def _choose(self, problems: HostArray, shape: Shape, jitter: Array) -> WorkingSets:
@@ -120,7 +121,7 @@ class Selector:
 
     def _cut_by_place(self, problem: int, sets: WorkingSets, shape: Shape) -> WorkingSets:
         coordinates = self.iterate.gram.coordinates(int(self.iterate.views[problem]), sets.positions[0, :])
-        order = order_by_place(coordinates, shape.size, self._jitter(coordinates.shape[0]), self.backend)
+        order = split_spatially(coordinates, shape.size, self._jitter(coordinates.shape[0]), self.backend)
         return WorkingSets(*(array if array.shape[1] == 1 else self.xp.take(array, order, axis=1) for array in sets))
 
     def _from_the_top(self, variables: Variables, slopes: Slopes) -> Variables:
@@ -179,7 +180,7 @@ def choose_violators(
     return xp.concat(chosen, axis=1), xp.concat(is_new, axis=1)
 
 
-def order_by_place(coordinates: Array, size: int, jitter: Array, backend: Backend) -> Array:
+def split_spatially(coordinates: Array, size: int, jitter: Array, backend: Backend) -> Array:
     """An order of the rows in which each `size` in a row are close together. There are 2, 4, 8 ... times as many.
 
     Each part is halved across its longest direction, again and again. That direction is found only roughly, by a step

@@ -17,9 +17,11 @@ from svm_xp.runtime.budget import Budget
 from svm_xp.solver import Limits, Status, decomposition, solve
 from svm_xp.solver.iterate import Iterate
 from svm_xp.solver.kkt import Variables, final_biases
+from svm_xp.solver.progress import Progress
 from svm_xp.solver.schedule import Shape
 from svm_xp.solver.start import feasible_start
 from svm_xp.solver.step_lengths import step_lengths
+from svm_xp.solver.verification import Verifier
 from svm_xp.solver.working_set import Selector
 from tests import oracle
 
@@ -157,3 +159,21 @@ def test_fits_and_predictions_that_skip_far_tiles_are_true(name, n_classes):
     if name != "SVR":
         queries, _ = islands(rng, 3000)
         assert_array_equal(model.predict(queries), model.to_sklearn().predict(queries))
+
+
+@pytest.mark.cpu_only
+def test_skipped_entries_of_one_sign_are_within_the_error_bounds():
+    """Heavy rows of one class lie just beyond the distance at which entries are left out."""
+    backend, rng = backend_of(None), np.random.default_rng(0)
+    X = np.repeat([[0.0], [5.54], [40.0]], 512, axis=0) + 1e-3 * rng.random((1536, 1))
+    signs, beta = np.repeat([1.0, 1.0, -1.0], 512), np.repeat([[0.0, 1e3, -1e3]], 512, axis=1)
+    with backend.running(1):
+        duals, gram, limits = set_up(backend, CClassification(C=1e3), X, signs, Plan("streamed", 64))
+        source = gram.source._replace(is_ordered_by_place=True)
+        iterate = Iterate(duals, ONE, beta, make_gram(source, gram.index, gram.budget, whole=False, plan=gram.plan))
+        iterate.recompute_gradient(ONE, limits)
+        verifier = Verifier(iterate, Progress(np.full(1, 1e-3), 0, 0, 2.0))
+        verifier.has_enough_samples = True  # As if the errors seen so far had been small.
+        verifier.verify(ONE, recompute=False)
+    errors = np.abs(iterate.gradient - (signs - beta @ rbf_kernel(X, gamma=0.5)))[0, :512]
+    assert errors.min() > 0.05 and np.all(errors <= verifier.bounds[0, :512])
