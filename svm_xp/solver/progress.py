@@ -20,7 +20,7 @@ class Progress:
         self.least_gap = np.full(count, np.inf)  # ... and the least.
         self.rounding_floor = np.zeros(count)  # The typical error of the gradient that even full precision leaves.
         self.steps = np.zeros(count, np.int64)
-        self.max_steps = np.full(count, max_steps)
+        self.max_steps = max_steps
         self.effort = np.zeros(count, np.int64)  # The steps, and a charge in steps for each round.
         self.allowance = np.full(count, allowance)  # The effort at which a descent pauses to be reviewed.
         self.stood_still = np.zeros(count, bool)  # Whether the last round could change nothing.

@@ -20,11 +20,11 @@ from svm_xp.solver.working_set import Selector
 # With a cache, a problem that converges within this effort for each row never repays an inner dual's new entries.
 DUE_AFTER_EFFORT = 3
 # The inner dual has this many variables for each violator, so that few are missed ...
-SIZE_PER_VIOLATOR = 2
+SIZE_PER_VIOLATOR = 3
 # ... must be smaller than the outer one by this factor ...
 MIN_SAVING = 2.5
 # ... and is solved until its gap is this share of the outer one.
-REDUCTION = 0.003
+REDUCTION = 0.01
 
 
 def is_due(gram: Gram, effort: HostArray, n_violators: HostArray) -> bool:
@@ -59,9 +59,8 @@ def shrunken(
     duals = iterate.duals.select(problems).rearranged(lambda array: array.take(positions, axis=1))
     inner = Iterate(duals._replace(linear=gradient), 0 * problems, beta, restricted(iterate.gram, positions))
     tol = np.maximum(0.8 * reachable_gap(iterate, progress), REDUCTION * progress.gap)[problems]
-    own = Progress(tol, 0, 0, progress.first_gap)
-    own.steps, own.max_steps = progress.steps[problems], progress.max_steps[problems]
-    own.effort, own.allowance = progress.effort[problems], progress.allowance[problems]
+    own = Progress(tol, 0, progress.max_steps, progress.first_gap)
+    own.steps, own.effort, own.allowance = (a[problems] for a in (progress.steps, progress.effort, progress.allowance))
     return inner, own
 
 

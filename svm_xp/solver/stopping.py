@@ -24,7 +24,8 @@ ALLOWANCE_GROWTH = 4
 PATIENCE = 500  # The effort for each variable before slow progress counts as none. Ordinary problems take 1 to 30.
 # Under this scale of the gradient, tol shrinks with it, in a few stages.
 SMALL_SCALE, NEGLIGIBLE_SCALE, MAX_TIGHTENINGS = 0.3, 1e-6, 4
-TIGHTENING_STEPS = 64  # For each variable. Where classes overlap heavily, a tiny margin could take thousands.
+NO_LIMIT = 2**62
+TIGHTENING_EFFORT = 64  # For each variable. Where classes overlap heavily, a tiny margin could take thousands.
 
 
 class Stopping:
@@ -38,6 +39,7 @@ class Stopping:
         self.required_fall = np.full(count, 2.0)
         self.has_no_linear_term = not iterate.duals.linear.any()
         self.tightenings, self.asked_tol = np.zeros(count, int), progress.tol.copy()
+        self.tightening_limit = np.full(count, NO_LIMIT)  # The effort at which a tighter tol is given up.
         self.attempts_left = np.full(count, acceleration.MAX_ATTEMPTS)
 
     def meets(self, tol: HostArray | float) -> HostArray:
@@ -47,7 +49,7 @@ class Stopping:
     def review(self, problems: HostArray) -> None:
         progress, limits = self.progress, self.limits
         if self.has_no_linear_term:
-            self._stop_tightening(problems[(progress.steps >= progress.max_steps)[problems]])
+            self._stop_tightening(problems[(progress.effort >= self.tightening_limit)[problems]])
         arrived = ~(progress.gap > reachable_gap(self.iterate, progress))[problems]
         stopped = (
             arrived | progress.stood_still[problems] | (progress.steps[problems] >= limits.max_steps) | limits.expired()
@@ -79,7 +81,7 @@ class Stopping:
     def _review_slow(self, problems: HostArray) -> None:
         """These have used up their allowance."""
         progress = self.progress
-        progress.allowance[problems] = ALLOWANCE_GROWTH * progress.effort[problems]
+        progress.allowance[problems] = np.minimum(ALLOWANCE_GROWTH * progress.effort, self.tightening_limit)[problems]
         self.verifier.verify(problems, recompute=False)  # It may be slow because it is under its rounding floor.
         slow = ~(progress.least_gap < self.earlier_least_gap / self.required_fall)[problems]
         self.earlier_least_gap[problems] = progress.least_gap[problems]
@@ -112,14 +114,15 @@ class Stopping:
         problems = problems[again]
         progress.status[problems], progress.tol[problems] = Status.OPEN, wanted[again]
         first = problems[self.tightenings[problems] == 0]
-        budget = progress.steps[first] + TIGHTENING_STEPS * max(iterate.gram.n_variables, 100)
-        progress.max_steps[first] = np.minimum(progress.max_steps[first], budget)
+        self.tightening_limit[first] = progress.effort[first] + TIGHTENING_EFFORT * max(iterate.gram.n_variables, 400)
+        progress.allowance = np.minimum(progress.allowance, self.tightening_limit)
         self.tightenings[problems] += 1
 
     def _stop_tightening(self, problems: HostArray) -> None:
         """Go back to the tol that was asked for. The formulation then judges whether the margin is resolved."""
-        self.progress.tol[problems], self.progress.max_steps[problems] = self.asked_tol[problems], self.limits.max_steps
+        self.progress.tol[problems], self.tightening_limit[problems] = self.asked_tol[problems], NO_LIMIT
         self.tightenings[problems] = MAX_TIGHTENINGS
+        self.progress.allowance[problems] = ALLOWANCE_GROWTH * self.progress.effort[problems]
 
     def _stop_or_retry_in_float64(self, problems: HostArray, status: Status) -> None:
         """Unless float32 may be to blame: then every open problem gets a new start without it."""

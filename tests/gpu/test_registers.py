@@ -16,7 +16,7 @@ from cuda.pathfinder import find_nvidia_header_directory  # noqa: E402
 from cupy_backends.cuda.libs import nvrtc  # noqa: E402
 from cupyx.jit import _compile, _cuda_types  # noqa: E402
 
-from svm_xp.backends import smo  # noqa: E402
+from svm_xp.backends.cuda import smo  # noqa: E402
 
 ARCHITECTURES = 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121
 

@@ -26,6 +26,7 @@ def stored(monkeypatch):
     return shapes
 
 
+@pytest.mark.cpu_only  # At these widths, a GPU's entries are not expensive.
 @pytest.mark.parametrize("name", ["SVC", "SVR", "NuSVR"])
 @pytest.mark.parametrize("n_features", [400, 1000])
 def test_wide_noisy_data_is_stored(stored, name, n_features):
@@ -33,6 +34,16 @@ def test_wide_noisy_data_is_stored(stored, name, n_features):
     X, y = rng.normal(size=(2100, n_features)), rng.integers(2, size=2100)
     model = getattr(svm_xp, name)(**{"nu": 0.2} if name == "NuSVR" else {}).fit(X, y)
     assert stored == [(1, 2100)]
+    oracle.assert_optimal(model, X, y)
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_every_library_stores_expensive_entries(library, stored, monkeypatch):
+    monkeypatch.setattr("svm_xp.problems.trainer.holds_whole", lambda *_: False)
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(80, 9000)), rng.integers(2, size=80)
+    model = svm_xp.SVC().fit(library.array(X), y)
+    assert stored == [(1, 80)]
     oracle.assert_optimal(model, X, y)
 
 

@@ -125,6 +125,7 @@ def test_without_free_variables_the_bias_is_the_middle_of_its_range(beta, bias):
     ids=["streamed", "cached"],
 )
 def test_several_sets_reach_the_optimum(library, monkeypatch, formulation, plan):
+    monkeypatch.setattr("svm_xp.solver.driver.break_even_effort", lambda _: 2**60)  # No interior point.
     shorten, shapes = decomposition._shorten, []
     monkeypatch.setattr(decomposition, "_shorten", lambda *a: shapes.append(a[3]) or shorten(*a))
     X, signs = islands(np.random.default_rng(0), 400 if library.is_compiled else 120)
