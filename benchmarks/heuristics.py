@@ -18,13 +18,13 @@ CPU, next_shape = "svm_xp.backends.numba.backend.CompiledCpuBackend.", Schedule.
 
 # Each has a workload, and the replacements that switch it off.
 HEURISTICS = {
-    "Retained free variables": ("magic-poly", {"svm_xp.solver.working_set.FREE_SHARE": 0.01}),
+    "Retained free variables": ("letter-26", {"svm_xp.solver.working_set.FREE_SHARE": 0.01}),
     "A random draw of violators": ("a9a", {"svm_xp.solver.working_set.DRAW_BELOW_SHARE": 0}),
     "A neighbourhood as the set": (
         "california-svr",
         {"svm_xp.solver.schedule.Schedule.next_shape": lambda *a: next_shape(*a)._replace(is_neighbourhood=False)},
     ),
-    "Several sets": ("covtype-50k", {CPU + "costs": replace(costs.NUMBA, max_sets=1)}),
+    "Several sets": ("covtype-200k", {CPU + "costs": replace(costs.NUMBA, max_sets=1)}),
     "Skipping far tiles": ("covtype-50k", {"svm_xp.problems.trainer.order_by_place": lambda *_: None}),
     "The fused loop": ("ijcnn1-nu", {CPU + "fused_shape": (1, 1)}),
     "Shrinking": ("ijcnn1", {"svm_xp.solver.shrinking.is_due": lambda *_: False}),
@@ -33,7 +33,7 @@ HEURISTICS = {
         "500 features",
         {"svm_xp.solver.decomposition.full_matrix_if_due": lambda gram, _: gram},
     ),
-    "Smaller sets in a batch": ("magic-search", {"svm_xp.solver.schedule.BATCH_SHARE": 1}),
+    "Smaller sets in a batch": ("kin8nm-search", {"svm_xp.solver.schedule.BATCH_SHARE": 1}),
     "Errors follow a rising C": ("magic-search", {"svm_xp.solver.continuation.FOLLOW_FROM_SHARE": float("inf")}),
 }
 

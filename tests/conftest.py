@@ -87,4 +87,8 @@ def library(request, monkeypatch):
 def as_if_large(monkeypatch):
     """Plan small problems as large ones are: rounds, several sets, float32, the cache, merged rows."""
     for backend in Backend, CompiledCpuBackend, CudaBackend, CompiledCudaBackend:
-        monkeypatch.setattr(backend, "costs", replace(backend.costs, set_sizes=(16, 32), max_whole=20, least_work=0))
+        monkeypatch.setattr(
+            backend,
+            "costs",
+            replace(backend.costs, set_sizes=(16, 32), max_whole=20, least_work=0, skippable_for_sets=0),
+        )

@@ -20,6 +20,8 @@ class Costs:
     max_block: int  # The most that SMO takes at all.
     max_whole: int  # Up to here, one working set for the whole problem beats rounds.
     max_sets: int  # The most working sets of one problem in a round.
+    # Several sets save steps in a row, but change more rows. They are used from this share of skippable entries on.
+    skippable_for_sets: float = 0.0
 
     def of_entry(self, width: float, *, sparse: bool = False) -> float:
         fixed, each = self.sparse_entry if sparse else self.entry
@@ -47,6 +49,7 @@ NUMBA = Costs(
     max_block=4096,
     max_whole=1500,
     max_sets=64,
+    skippable_for_sets=0.85,
 )
 # Array calls on any device. Sparse tiles are made dense, and a pair step is about fifty calls.
 PORTABLE = Costs(

@@ -37,7 +37,13 @@ def make_gram(source: Source, index: IndexMap, budget: Budget, *, whole: bool, p
         raise overflow_error()
     if quick and not embedding.suits_float32():
         embedding = source.embed(backend.real)
-    return _build(source, embedding, index, budget, plan or make_plan(kernel, embedding, index, budget, whole=whole))
+    return _build(
+        source,
+        embedding,
+        index,
+        budget,
+        plan or make_plan(kernel, embedding, index, budget, whole=whole, skippable_share=source.skippable_share),
+    )
 
 
 def in_full_precision(gram: Gram) -> Gram:
@@ -46,7 +52,7 @@ def in_full_precision(gram: Gram) -> Gram:
         return gram
     gram.free_memory()
     embedding = gram.source.embed(gram.backend.real)
-    plan = make_plan(gram.kernel, embedding, gram.index, gram.budget, whole=gram.is_whole)
+    plan = make_plan(gram.kernel, embedding, gram.index, gram.budget, whole=gram.is_whole, skippable_share=0)
     return _build(gram.source, embedding, gram.index, gram.budget, plan)
 
 
@@ -70,7 +76,15 @@ def restricted(gram: Gram, positions: np.ndarray) -> Gram:
     rows, budget = gram.index.rows[0, positions], gram.budget.less(gram.held_bytes)
     embedding, index = gram.embedding.take(rows), IndexMap.identity(len(rows))
     whole = fits_whole(gram.kernel, len(rows), budget)
-    plan = make_plan(gram.kernel, embedding, index, budget, whole=whole, outer_rows=len(gram.points))
+    plan = make_plan(
+        gram.kernel,
+        embedding,
+        index,
+        budget,
+        whole=whole,
+        skippable_share=gram.source.skippable_share,
+        outer_rows=len(gram.points),
+    )
     return _build(gram.source.take(rows), embedding, index, budget, plan)
 
 

@@ -24,7 +24,7 @@ class Source(NamedTuple):
     kernel: Kernel
     X: Any
     rows: HostArray
-    is_ordered_by_place: bool = False
+    skippable_share: float = 0.0  # Of the entries, if the rows are ordered by place.
 
     def embed(self, dtype: DType) -> Embedding:
         return self.kernel.embed(self.X, self.rows, dtype)
@@ -43,7 +43,7 @@ class Gram(ABC):
         self.kernel, self.backend, self.points = source.kernel, source.kernel.backend, embedding.points
         self.n_variables, self.is_whole = index.n_variables, plan.operator == "whole"
         self.is_precise = bool(self.points.dtype == self.backend.real)
-        skips = source.is_ordered_by_place and plan.operator == "streamed" and not self.is_precise
+        skips = source.skippable_share > 0 and plan.operator == "streamed" and not self.is_precise
         entry_eps = max(self.backend.eps if self.is_precise else FLOAT32_EPS, self.kernel.entry_error)
         self.rounding = Rounding(entry_eps, self.backend.eps, NEGLIGIBLE_ENTRY * skips)
         self.row_bytes = len(self.points) * (self.backend.host_real.itemsize if self.is_precise else 4)

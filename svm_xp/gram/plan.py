@@ -27,7 +27,14 @@ class Plan:
 
 
 def make_plan(
-    kernel: Kernel, embedding: Embedding, index: IndexMap, budget: Budget, *, whole: bool, outer_rows: int = 0
+    kernel: Kernel,
+    embedding: Embedding,
+    index: IndexMap,
+    budget: Budget,
+    *,
+    whole: bool,
+    skippable_share: float,
+    outer_rows: int = 0,
 ) -> Plan:
     """A shrunken problem is a part of one with `outer_rows`."""
     if whole:
@@ -41,6 +48,7 @@ def make_plan(
     size = min(max(int(share * index.n_variables), least), most, index.n_variables - 1)
     size = int((budget.allow(8 * size**2, BLOCK_SHARE) / 8) ** 0.5 + 1e-9) // 8 * 8
     can_split = kernel.is_local and kernel.n_features <= MAX_SPLIT_FEATURES
+    can_split = can_split and skippable_share >= backend.costs.skippable_for_sets
     max_sets = backend.costs.max_sets if can_split and n_rows >= MIN_ROWS_PER_SET * most else 1
 
     if kernel.needs_no_entries(points):

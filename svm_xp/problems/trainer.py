@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from svm_xp.backends import Backend, HostArray
 from svm_xp.gram import Source, holds_whole, make_gram
 from svm_xp.kernels import KernelSpec, LinearKernel
-from svm_xp.kernels.places import order_by_place
+from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.samples import take_samples
 from svm_xp.kernels.supplied import CallableKernel, PrecomputedKernel
 from svm_xp.problems.formulations import LARGEST_BOUND, Formulation
@@ -61,10 +61,12 @@ class Trainer:
         has_features = isinstance(spec.name, str) and spec.name != "precomputed"
         self.set = TrainingSet(data.backend, data.X, data.labels, data.targets, weightings, has_features=has_features)
         self.kernel = spec.bind(data.backend, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
+        share = 0.0
         if (order := order_by_place(self.kernel, data.X, self.set.rows)) is not None:
+            share = skippable_share(self.kernel, data.X, self.set.rows)
             self.set.reorder(self.set.rows[order])
         self.merged_weightings = self.set.merge(weightings)
-        self.source = Source(self.kernel, data.X, self.set.rows, order is not None)
+        self.source = Source(self.kernel, data.X, self.set.rows, share)
         if isinstance(self.kernel, CallableKernel):
             self._tabulate(self.kernel)
 

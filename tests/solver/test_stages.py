@@ -170,7 +170,7 @@ def test_skipped_entries_of_one_sign_are_within_the_error_bounds():
     signs, beta = np.repeat([1.0, 1.0, -1.0], 512), np.repeat([[0.0, 1e3, -1e3]], 512, axis=1)
     with backend.running(1):
         duals, gram, limits = set_up(backend, CClassification(C=1e3), X, signs, Plan("streamed", 64))
-        source = gram.source._replace(is_ordered_by_place=True)
+        source = gram.source._replace(skippable_share=0.5)
         iterate = Iterate(duals, ONE, beta, make_gram(source, gram.index, gram.budget, whole=False, plan=gram.plan))
         iterate.recompute_gradient(ONE, limits)
         verifier = Verifier(iterate, Progress(np.full(1, 1e-3), 0, 0, 2.0))
