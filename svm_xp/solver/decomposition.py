@@ -136,4 +136,4 @@ def _descend_shrunken(
 
 def _report(iterate: Iterate, progress: Progress, gap: float, limits: Limits) -> None:
     if limits.report is not None:
-        limits.report(gap, progress.n_done, int(to_host(iterate.backend.xp.count_nonzero(iterate.beta))))
+        limits.report(gap, progress.n_done, int(iterate.backend.xp.count_nonzero(iterate.beta)))

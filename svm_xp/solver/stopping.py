@@ -25,7 +25,9 @@ PATIENCE = 500  # The effort for each variable before slow progress counts as no
 # Under this scale of the gradient, tol shrinks with it, in a few stages.
 SMALL_SCALE, NEGLIGIBLE_SCALE, MAX_TIGHTENINGS = 0.3, 1e-6, 4
 NO_LIMIT = 2**62
-TIGHTENING_EFFORT = 64  # For each variable. Where classes overlap heavily, a tiny margin could take thousands.
+# A tighter tol may take this effort for each variable, or raise the total by this factor if that is more. Where classes
+# overlap heavily, resolving their tiny margin could take a hundred times as long as the fit.
+TIGHTENING_EFFORT, TIGHTENING_GROWTH = 64, 6
 
 
 class Stopping:
@@ -114,7 +116,10 @@ class Stopping:
         problems = problems[again]
         progress.status[problems], progress.tol[problems] = Status.OPEN, wanted[again]
         first = problems[self.tightenings[problems] == 0]
-        self.tightening_limit[first] = progress.effort[first] + TIGHTENING_EFFORT * max(iterate.gram.n_variables, 400)
+        least = TIGHTENING_EFFORT * max(iterate.gram.n_variables, 400)
+        self.tightening_limit[first] = np.maximum(
+            progress.effort[first] + least, TIGHTENING_GROWTH * progress.effort[first]
+        )
         progress.allowance = np.minimum(progress.allowance, self.tightening_limit)
         self.tightenings[problems] += 1
 

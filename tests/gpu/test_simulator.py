@@ -31,6 +31,7 @@ def test_new_memory_is_nan(cupy):
 
 
 def test_it_lists_each_call(cupy, simulator):
+    (cupy.asarray(np.ones(9)) + 1).get()  # CuPy's first call also asks about the device.
     with simulator.trace() as events:
         (cupy.asarray(np.ones(9)) + 1).get()
     assert [event.kind for event in events] == ["h2d", "kernel", "d2h", "sync"]
