@@ -25,7 +25,7 @@ HEURISTICS = {
         {"svm_xp.solver.schedule.Schedule.next_shape": lambda *a: next_shape(*a)._replace(is_neighbourhood=False)},
     ),
     "Several sets": ("covtype-200k", {CPU + "costs": replace(costs.NUMBA, max_sets=1)}),
-    "Skipping far tiles": ("covtype-50k", {"svm_xp.problems.trainer.order_by_place": lambda *_: None}),
+    "Skipping far tiles": ("covtype-50k", {"svm_xp.problems.trainer.skippable_share": lambda *_: 0}),
     "The fused loop": ("ijcnn1-nu", {CPU + "fused_shape": (1, 1)}),
     "Shrinking": ("ijcnn1", {"svm_xp.solver.shrinking.is_due": lambda *_: False}),
     "A start from a sample": ("covtype-oneclass", {"svm_xp.solver.start.SAMPLE_STRIDE": 10**6}),

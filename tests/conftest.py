@@ -9,7 +9,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from svm_xp.backends import Backend, backend_of, select_backend
-from svm_xp.backends.cuda.backend import CompiledCudaBackend, CudaBackend
+from svm_xp.backends.cuda.backend import CudaBackend
+from svm_xp.backends.cuda.compiled import CompiledCudaBackend
 from svm_xp.backends.numba.backend import CompiledCpuBackend
 from svm_xp.estimators.base import BaseSVM
 

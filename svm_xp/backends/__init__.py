@@ -4,7 +4,7 @@
 chooses a faster subclass.
 """
 
-from svm_xp.backends.portable.backend import Array, Backend, DType, HostArray, to_host
+from svm_xp.backends.portable.backend import Array, Backend, DType, HostArray, fusable, to_host
 from svm_xp.backends.selection import backend_of, holder_of_queries, is_device_array, select_backend
 from svm_xp.backends.sparse_rows import SparseRows
 
@@ -15,6 +15,7 @@ __all__ = [
     "HostArray",
     "SparseRows",
     "backend_of",
+    "fusable",
     "holder_of_queries",
     "is_device_array",
     "select_backend",

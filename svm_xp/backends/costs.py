@@ -1,6 +1,6 @@
 """What a backend's operations cost. These prices are modelled, never measured, so that a fit is repeatable."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Costs:
     max_sets: int  # The most working sets of one problem in a round.
     # Several sets save steps in a row, but change more rows. They are used from this share of skippable entries on.
     skippable_for_sets: float = 0.0
+    side_by_side: int = 1  # How many working sets take no longer than one does.
+    calls_per_round: int = 150
 
     def of_entry(self, width: float, *, sparse: bool = False) -> float:
         fixed, each = self.sparse_entry if sparse else self.entry
@@ -33,7 +35,7 @@ class Costs:
     @property
     def round(self) -> float:
         """What a round costs beside its arithmetic."""
-        return 150 * self.call + self.wait
+        return self.calls_per_round * self.call + self.wait
 
 
 NUMBA = Costs(
@@ -66,18 +68,22 @@ PORTABLE = Costs(
     max_whole=1024,
     max_sets=64,
 )
-# From the data sheet of an H100, since nothing has been timed on a GPU.
+# An H100, with this package's kernels.
 CUDA = Costs(
-    entry=(0.006, 0.00005),
-    sparse_entry=(0.1, 0.001),
-    step=(2000, 0),
+    entry=(0.0008, 0.00005),
+    sparse_entry=(0.005, 0.002),
+    step=(800, 0),
     scan=0.01,
     flop=0.00005,
-    call=10_000,
+    call=20_000,
     wait=20_000,
-    least_work=1e6,
-    set_sizes=(256, 1024),
+    least_work=1e3,
+    set_sizes=(1024, 1024),
     max_block=1024,
     max_whole=1024,
     max_sets=64,
+    side_by_side=128,
+    calls_per_round=15,
 )
+# The same in CuPy's own calls, with entries that pass through memory.
+CUPY = replace(CUDA, entry=(0.006, 0.00005), sparse_entry=(0.1, 0.001), step=(500_000, 0), calls_per_round=150)

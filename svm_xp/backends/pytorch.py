@@ -7,7 +7,7 @@ from typing import Any
 
 import array_api_compat as compat
 
-from svm_xp.backends.cuda.backend import CompiledCudaBackend
+from svm_xp.backends.cuda.compiled import CompiledCudaBackend
 from svm_xp.backends.portable.backend import Array, Backend, DType, plain_tensor
 
 

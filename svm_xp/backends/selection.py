@@ -10,7 +10,8 @@ import array_api_compat as compat
 import numpy as np
 
 from svm_xp.backends.cpu import CpuBackend
-from svm_xp.backends.cuda.backend import CompiledCudaBackend, CudaBackend, NoGpuError, cuda_device
+from svm_xp.backends.cuda.backend import CudaBackend, NoGpuError, cuda_device
+from svm_xp.backends.cuda.compiled import CompiledCudaBackend
 from svm_xp.backends.numba.backend import CompiledCpuBackend
 from svm_xp.backends.portable.backend import Backend
 from svm_xp.backends.pytorch import CupyOnTensorsBackend, TorchBackend

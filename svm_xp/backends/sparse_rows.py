@@ -10,12 +10,13 @@ import scipy.sparse as sp
 class SparseRows(NamedTuple):
     """Rows `rows` of a SciPy CSR `matrix`. `offsets` has one number for each row of the matrix.
 
-    The matrix stays on the host for every backend. Only tiles of it go to a device.
+    The matrix is on the host. A backend with a `Gatherer` has its three arrays and the offsets `on_device` too.
     """
 
     matrix: Any
     offsets: np.ndarray
     rows: np.ndarray
+    on_device: tuple[Any, ...] = ()
 
     def own_matrix(self) -> Any:
         return self.matrix[self.rows]

@@ -20,7 +20,7 @@ from svm_xp.estimators.gamma import resolve_gamma
 from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of, wants_probabilities
 from svm_xp.estimators.reporting import progress_bar, warn_unless_converged
 from svm_xp.kernels import KernelSpec
-from svm_xp.kernels.samples import count_samples, take_samples
+from svm_xp.kernels.samples import check_finite, count_samples, take_samples
 from svm_xp.problems.calibration import N_FOLDS, Folds
 from svm_xp.problems.formulations import Formulation
 from svm_xp.problems.model import Model
@@ -122,6 +122,8 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 
     def _checked_data(self, X: Any, y: Any, sample_weight: Any, backend: Backend, home: Backend) -> Data:
         checked = validation.checked_features(X, backend, self, self.kernel)
+        if not callable(self.kernel):
+            check_finite(checked)
         n_samples = count_samples(checked)
         for name in "n_features_in_", "feature_names_in_":
             self.__dict__.pop(name, None)
@@ -193,7 +195,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         check_parameter(self, "n_threads", self.n_threads)
         home = backend_of(X)
         try:
-            backend = self._backend(home)
+            backend = self._backend(home) if self._known_sums is None else backend_of(None)
         except NoGpuError:  # A model from a GPU still predicts on a machine without one.
             backend = select_backend(home, None)
         # For one row, arranging threads or a sparse form would take longer than the prediction.
@@ -201,14 +203,16 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         with backend.running(0 if one_row else self.n_threads):
             kernel, has_names = self._model.kernel.name, hasattr(self, "feature_names_in_")
             checked = validation.checked_features(X, holder_of_queries(home, backend), self, kernel)
+            if (key := (backend, home, one_row)) not in self._predictors:
+                self._predictors[key] = Predictor(self._model, backend, home, self._known_sums, sparsify=not one_row)
+            if not (callable(kernel) or self._predictors[key].checks_its_rows):
+                check_finite(checked)
             if callable(kernel):  # It may take samples of any width, but columns must not change places.
                 needs_check = has_names and hasattr(X, "columns")
             else:
                 needs_check = has_names or type(X) is not np.ndarray or X.shape[1:] != self.shape_fit_[1:]
             if needs_check:
                 validate_data(self, X, "no_validation", reset=False, skip_check_array=True)
-            if (key := (backend, home, one_row)) not in self._predictors:
-                self._predictors[key] = Predictor(self._model, backend, home, self._known_sums, sparsify=not one_row)
             yield self._predictors[key], checked
 
     def _for_scorers(self, model: Model | None = None, known_sums: Array = None) -> Self:
@@ -223,8 +227,8 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 
     def _decisions(self, X: Any, finish: Callable[[Predictor, Array], Array] = lambda _, values: values[:, 0]) -> Any:
         with self._predicting(X) as (predictor, checked):
-            return self._results_backend(predictor).array(
-                predictor.evaluate(checked, lambda values: finish(predictor, values))
+            return predictor.evaluate(
+                checked, lambda values: finish(predictor, values), self._results_backend(predictor)
             )
 
     def to_sklearn(self) -> Any:

@@ -11,7 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from svm_xp.backends import Array, Backend, HostArray
+from svm_xp.backends import Array, Backend, HostArray, backend_of
 from svm_xp.estimators import validation
 from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.parameters import wants_probabilities
@@ -56,9 +56,8 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         with self._predicting(X) as (predictor, checked):
             if breaks_ties:
                 xp = predictor.backend.xp
-                winners = predictor.evaluate(
-                    checked, lambda values: xp.argmax(predictor.decider.class_scores(values), axis=1)
-                )
+                best = lambda values: xp.argmax(predictor.decider.class_scores(values), axis=1)  # noqa: E731
+                winners = predictor.evaluate(checked, best, backend_of(None))
             else:
                 winners = predictor.winners(checked)
             return _labels_for(self._results_backend(predictor), self._classes[winners])

@@ -1,12 +1,13 @@
 """The number that `gamma="scale"` or `"auto"` stands for."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from svm_xp.backends import Array, Backend, HostArray, to_host
+from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
 from svm_xp.runtime.spans import spans
 
 KERNELS_WITH_GAMMA = ("rbf", "poly", "sigmoid", "laplacian")
@@ -33,7 +34,7 @@ def resolve_gamma(gamma: float | str, kernel: Any, X: Any, weights: HostArray, b
 
 def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> float:
     """The mean of `|x - mean| ** power` over all entries of X together, each row counting by its share."""
-    rows, width, xp = np.flatnonzero(shares), X.shape[1], backend.xp
+    rows, width = np.flatnonzero(shares), X.shape[1]
     if sp.issparse(X):
         counts = np.diff(X.indptr)
         entry_shares = (shares / width).repeat(counts)
@@ -46,23 +47,29 @@ def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> 
     anchor = float(to_host(X[int(shares.argmax()), 0]))
     parts = spans(len(rows), backend.tile_entries // 8 // width)
 
-    def shifted(part: slice) -> Array:
-        tile = backend.array(backend.take(X, rows[part]), backend.real)
-        tile -= anchor
-        return tile
+    def per_row(function: Callable[..., Any], *numbers: float) -> HostArray:
+        def do_part(part: slice) -> list[HostArray]:
+            return backend.read(*function(backend, backend.take(X, rows[part]), *numbers))
 
-    def moments(part: slice) -> tuple[float, float, float]:
-        tile, own_shares = shifted(part), shares[rows[part]]
-        mean = own_shares @ to_host(tile @ backend.array(np.full(width, 1 / width))) / own_shares.sum()
-        tile -= float(mean)
-        return own_shares.sum(), mean, own_shares @ to_host(xp.vecdot(tile, tile)) / width
+        return np.concatenate(backend.map(do_part, parts), axis=1)
 
-    totals, means, squares = np.array(backend.map(moments, parts)).T
-    mean = float(totals @ means)
+    sums, squares = per_row(_sums_and_squares, anchor, float(width))
+    mean = float(shares[rows] @ sums) / width
     if power == 2:
-        return float(squares.sum() + totals @ (means - mean) ** 2)
+        return float(shares[rows] @ (squares / width + (sums / width - mean) ** 2))
+    return float(shares[rows] @ per_row(_deviations, anchor, mean)[0]) / width
 
-    def deviation(part: slice) -> float:
-        return float(shares[rows[part]] @ to_host(xp.mean(xp.abs(shifted(part) - mean), axis=1)))
 
-    return float(sum(backend.map(deviation, parts)))
+@fusable
+def _sums_and_squares(backend: Backend, tile: Array, anchor: float, width: float) -> list[Array]:
+    """Each row's sum from the anchor, and its squared distance from its own mean."""
+    xp, tile = backend.xp, backend.array(tile, backend.real)
+    tile -= anchor
+    sums = xp.sum(tile, axis=1)
+    tile -= sums[:, None] / width
+    return [sums, xp.vecdot(tile, tile)]
+
+
+@fusable
+def _deviations(backend: Backend, tile: Array, anchor: float, mean: float) -> list[Array]:
+    return [backend.xp.sum(backend.xp.abs(backend.array(tile, backend.real) - anchor - mean), axis=1)]

@@ -10,12 +10,14 @@ import scipy.sparse as sp
 from sklearn.utils import check_array, column_or_1d
 
 from svm_xp.backends import Backend, HostArray, backend_of, is_device_array, to_host
-from svm_xp.kernels.samples import count_samples
-from svm_xp.runtime.spans import spans
+from svm_xp.kernels.samples import count_samples, not_finite
 
 
 def checked_features(X: Any, backend: Backend, estimator: Any, kernel: Any) -> Any:
-    """A real matrix on `backend` in its own dtype, or a canonical CSR array. For a callable kernel, `X` itself."""
+    """A real matrix on `backend` in its own dtype, or a canonical CSR array. For a callable kernel, `X` itself.
+
+    Its values are left for `check_finite`.
+    """
     if callable(kernel):
         if isinstance(X, str | bytes | Mapping | Set) or getattr(X, "shape", hasattr(X, "__len__")) in ((), False):
             raise ValueError(
@@ -29,9 +31,7 @@ def checked_features(X: Any, backend: Backend, estimator: Any, kernel: Any) -> A
     if sp.issparse(X):
         if kernel == "precomputed":
             raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
-        X = _canonical_csr(X, estimator)
-        _check_finite(X.data[:, None], backend_of(None))
-        return X
+        return _canonical_csr(X, estimator)
     if is_device_array(X):
         if X.ndim != 2 or 0 in X.shape or backend_of(X).xp.isdtype(X.dtype, "complex floating"):
             raise ValueError(
@@ -46,9 +46,7 @@ def checked_features(X: Any, backend: Backend, estimator: Any, kernel: Any) -> A
         if isinstance(X, list | tuple) and X and is_device_array(X[0]):
             X = on_host(X)
         X = check_array(X, dtype=None if keep else np.float64, ensure_all_finite=False, estimator=estimator)
-    X = backend.array(X)
-    _check_finite(X, backend)
-    return X
+    return backend.array(X)
 
 
 def _canonical_csr(X: Any, estimator: Any) -> Any:
@@ -59,24 +57,6 @@ def _canonical_csr(X: Any, estimator: Any) -> Any:
         X = X.copy()  # It may share the caller's arrays.
         X.sum_duplicates()
     return X.astype(np.float64, copy=False)
-
-
-def _check_finite(X: Any, backend: Backend) -> None:
-    xp = backend.xp
-
-    def check(part: slice) -> None:
-        tile = X[part, :]
-        if not to_host(xp.all(xp.isfinite(tile))):
-            raise _not_finite("X", to_host(tile))
-
-    if X.dtype != xp.bool:
-        backend.map(check, spans(X.shape[0], backend.tile_entries // X.shape[1]))
-
-
-def _not_finite(name: str, values: HostArray) -> ValueError:
-    if np.isnan(values).any():
-        return ValueError(f"Input {name} contains NaN. Drop those samples, or fill them with SimpleImputer.")
-    return ValueError(f"Input {name} contains infinity. Drop those samples, or replace it by a finite value.")
 
 
 def on_host(value: Any) -> Any:
@@ -110,7 +90,7 @@ def checked_column(y: Any, n_samples: int, estimator: Any) -> HostArray:
     if y.dtype.kind == "c":
         raise ValueError("Complex data not supported: y must be real.")
     if y.dtype.kind == "f" and not np.isfinite(y).all():
-        raise _not_finite("y", y)
+        raise not_finite("y", y)
     return y
 
 
@@ -120,7 +100,7 @@ def checked_numbers(name: str, values: HostArray) -> HostArray:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold real numbers, none of them missing: {error}") from error
     if not np.isfinite(numbers).all():
-        raise _not_finite(name, numbers)
+        raise not_finite(name, numbers)
     return numbers
 
 

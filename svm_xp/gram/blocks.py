@@ -3,7 +3,8 @@
 import math
 
 from svm_xp.backends import Array
-from svm_xp.kernels.formulas import Kernel
+from svm_xp.backends.formula import Chosen
+from svm_xp.kernels.formulas import FeatureKernel, Kernel
 from svm_xp.kernels.points import Points
 from svm_xp.runtime.spans import spans
 
@@ -16,6 +17,10 @@ def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> A
     backend = kernel.backend
     (count, height), width = left.shape, right.shape[1]
     out = backend.empty((count, height, width), points.dtype)
+    if backend.gatherer and isinstance(kernel, FeatureKernel):
+        sides = Chosen(points.packed, left), Chosen(points.packed, right)
+        backend.gatherer.entries_into(kernel.formula(points, points), *sides, out)
+        return out
     # Stacked points are copies, and wide ones can outweigh their entries.
     per_block = (height + width) * kernel.stacked_width + height * width
 

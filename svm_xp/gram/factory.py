@@ -3,6 +3,7 @@
 import numpy as np
 
 from svm_xp.gram.cached import CachedGram
+from svm_xp.gram.gathered import GatheredGram
 from svm_xp.gram.index_map import IndexMap
 from svm_xp.gram.matrix import MatrixGram
 from svm_xp.gram.operator import Gram, Source
@@ -19,6 +20,7 @@ OPERATORS: dict[str, type[Gram]] = {
     "streamed": StreamedGram,
     "cached": CachedGram,
     "matrix": MatrixGram,
+    "gathered": GatheredGram,
 }
 
 

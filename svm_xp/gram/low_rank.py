@@ -1,6 +1,7 @@
 """A thin factor `V` of a Gram matrix, `K = V @ V.T`, where one exists."""
 
 import numpy as np
+from scipy.linalg import lapack
 
 from svm_xp.backends import Array, HostArray, to_host
 from svm_xp.gram.operator import Gram
@@ -8,13 +9,17 @@ from svm_xp.kernels.formulas import Kernel, LinearKernel
 from svm_xp.kernels.points import DensePoints, Points
 from svm_xp.runtime.spans import spans
 
+ROUNDING = 64  # In units of eps: so much of a diagonal entry may stay unexplained.
+
 
 def low_rank_factor(gram: Gram, rows: HostArray, max_rank: int, max_error: float) -> Array | None:
     """A `(rows, rank)` factor whose entries are right to `max_error`, or None if it is too wide."""
     distinct, places = np.unique(rows, return_inverse=True)
     if len(distinct) > 4 * max_rank:  # Most matrices have full rank, and a sample shows it cheaply.
         sample = gram.precise_points(distinct[:: len(distinct) // (2 * max_rank)])
-        if _factor(gram.kernel, sample, max_rank, max_error) is None:
+        block = to_host(gram.kernel.entries(sample, sample)).astype(np.float64)
+        rounding = ROUNDING * gram.backend.eps * np.abs(block.diagonal()).max()
+        if lapack.dpstrf(block.T, tol=max_error + rounding, overwrite_a=True)[2] > max_rank:
             return None
     factor = _factor(gram.kernel, gram.precise_points(distinct), max_rank, max_error)
     return None if factor is None else gram.backend.take(factor, places)
@@ -27,7 +32,7 @@ def _factor(kernel: Kernel, points: Points, max_rank: int, max_error: float) -> 
         return points.coordinates
     blocks = (kernel.entries(points.span(part), points.span(part)) for part in spans(len(points), 128))
     diagonal = xp.concat([xp.linalg.diagonal(block) for block in blocks])
-    unexplained = diagonal - 64 * backend.eps * xp.abs(diagonal)  # The rest is rounding.
+    unexplained = diagonal - ROUNDING * backend.eps * xp.abs(diagonal)
     columns = backend.zeros((min(max_rank, len(points)) + 1, len(points)))
     for rank in range(columns.shape[0]):
         pivot = int(to_host(xp.argmax(unexplained)))

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from svm_xp.backends import Array, DType, HostArray, to_host
+from svm_xp.backends import Array, DType, Backend, HostArray, fusable, to_host
 from svm_xp.gram.blocks import build_blocks
 from svm_xp.gram.index_map import IndexMap, sum_by_row
 from svm_xp.gram.plan import Plan
 from svm_xp.kernels.formulas import Embedding, Kernel
 from svm_xp.kernels.points import Points
-from svm_xp.kernels.rounding import FLOAT32_EPS, NEGLIGIBLE_ENTRY, Rounding
+from svm_xp.kernels.rounding import NEGLIGIBLE_ENTRY, Rounding
 from svm_xp.runtime.budget import Budget
 from svm_xp.runtime.spans import spans
 
@@ -33,32 +33,60 @@ class Source(NamedTuple):
         return self._replace(rows=self.rows[rows])
 
 
+@fusable
+def at_positions(backend: Backend, views: HostArray, table: Array, positions: Array) -> Array:
+    """For each problem, what a table with a row for each view has at its positions."""
+    return backend.pick(table, backend.array(views)[:, None], backend.array(positions))
+
+
+def mixed_order(count: int) -> HostArray:
+    """Summed class by class, weights of one sign would pile up and round away digits. This order mixes evenly."""
+    return np.argsort(np.arange(count) * GOLDEN_RATIO % 1)
+
+
 class Gram(ABC):
     """It serves a batch of problems. Calls name a problem by its view, and a variable by its position in that."""
 
     held_bytes = 0  # Of the budget.
+    reads_changes = True  # Whether `product` needs its positions and changes on the host.
 
     def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
         self.source, self.embedding, self.index, self.budget, self.plan = source, embedding, index, budget, plan
         self.kernel, self.backend, self.points = source.kernel, source.kernel.backend, embedding.points
-        self.n_variables, self.is_whole = index.n_variables, plan.operator == "whole"
+        self.n_variables, self.is_whole = index.n_variables, plan.set_size >= index.n_variables
         self.is_precise = bool(self.points.dtype == self.backend.real)
         skips = source.skippable_share > 0 and plan.operator == "streamed" and not self.is_precise
-        entry_eps = max(self.backend.eps if self.is_precise else FLOAT32_EPS, self.kernel.entry_error)
+        entry_eps = max(self.backend.eps if self.is_precise else self.kernel.float32_eps, self.kernel.entry_error)
         self.rounding = Rounding(entry_eps, self.backend.eps, NEGLIGIBLE_ENTRY * skips)
         self.row_bytes = len(self.points) * (self.backend.host_real.itemsize if self.is_precise else 4)
         sample = np.sort(embedding.noise[:: 1 + len(self.points) // 64])
         self.typical_noise = float(sample[len(sample) // 2])
         self._device_rows = self.backend.array(index.rows)
+        self.noise = self.backend.array(embedding.noise[index.rows])  # By view and position.
 
     def blocks(self, views: HostArray, positions: Array) -> Array:
         """The square matrix of each working set: `(sets, size, size)`."""
-        rows = self.backend.pick(self._device_rows, self.backend.array(views[:, None]), positions)
+        rows = at_positions(self.backend, views, self._device_rows, positions)
         return build_blocks(self.kernel, self.points, rows, rows)
 
     @abstractmethod
-    def product(self, views: HostArray, positions: HostArray, changes: HostArray) -> Array:
+    def product(self, views: HostArray, positions: Array, changes: Array) -> Array:
         """`K[:, positions[p]] @ changes[p]` for each problem: `(problems, n_variables)`."""
+
+    def exact_products(
+        self, views: HostArray, beta: HostArray, chosen: HostArray
+    ) -> tuple[HostArray, HostArray, Array]:
+        """`exact_product` at least where `chosen`, which is shaped like `beta`: lists of problems, positions and sums."""
+        involved = chosen.any(axis=1)
+
+        def of_view(view: int) -> HostArray:
+            problems = np.flatnonzero(involved & (views == view))  # They share the kernel's entries.
+            positions = np.flatnonzero(chosen[problems].any(axis=0))
+            sums = self.exact_product(view, beta[problems], positions)
+            return np.stack(np.broadcast_arrays(problems[:, None], positions, sums)).reshape(3, -1)
+
+        problems, positions, sums = np.hstack(self.backend.map(of_view, np.unique(views[involved]).tolist()))
+        return problems.astype(np.int64), positions.astype(np.int64), self.backend.array(sums)
 
     def exact_product(self, view: int, beta: HostArray, positions: HostArray) -> HostArray:
         """`K[positions] @ beta[p]` in full precision and with no entry left out, for problems of one view."""
@@ -67,8 +95,7 @@ class Gram(ABC):
         sources, weights = sum_by_row(np.broadcast_to(rows, beta.shape), beta)
         if not sources.size:
             return np.zeros((len(beta), len(positions)))
-        # Summed class by class, weights of one sign would pile up and round away digits. This order mixes evenly.
-        mixed = np.argsort(np.arange(len(sources)) * GOLDEN_RATIO % 1)
+        mixed = mixed_order(len(sources))
         vectors, weights = self.precise_points(sources[mixed]), self.backend.array(weights[:, mixed])
         # Precise points are copies, so only a few tiles' worth is made at a time.
         parts = spans(len(targets), 4 * self.backend.tile_entries // max(1, self.kernel.stacked_width))
@@ -82,10 +109,11 @@ class Gram(ABC):
 
     def coordinates(self, view: int, positions: Array) -> Array:
         """Where the variables' rows are in space."""
-        return self.points.take(self._device_rows[view, :][positions]).dense_coordinates()
+        return self.points.take(self.backend.take(self._device_rows[view, :], positions)).dense_coordinates()
 
-    def interactions(self, view: int, positions: HostArray, changes: HostArray) -> HostArray:
+    def interactions(self, view: int, positions: Array, changes: Array) -> Array:
         """`changes[s] @ K[positions[s], positions[t]] @ changes[t]` for each two working sets of one problem."""
+        positions, changes = self.backend.read(positions, changes)
         rows, weights = sum_by_row(self.index.rows[view][positions], changes)
         if not rows.size:
             return np.zeros((len(changes), len(changes)))

@@ -5,7 +5,8 @@ from typing import Literal
 
 from svm_xp.backends.costs import Costs
 from svm_xp.gram.index_map import IndexMap
-from svm_xp.kernels.formulas import Embedding, Kernel
+from svm_xp.kernels.formulas import MAX_GATHERED_WIDTH, Embedding, FeatureKernel, Kernel
+from svm_xp.kernels.points import Points
 from svm_xp.kernels.supplied import PrecomputedKernel
 from svm_xp.runtime.budget import Budget
 
@@ -18,12 +19,16 @@ MAX_SPLIT_FEATURES = 128  # With more, nearness says little, and finding it cost
 
 @dataclass(frozen=True)
 class Plan:
-    # Where products come from: stored blocks, the kernel itself, a cache of rows, or the caller's matrix.
-    operator: Literal["whole", "streamed", "cached", "matrix"]
+    # Where products come from: stored blocks, the kernel itself, a cache of rows, a whole matrix, or a `Gatherer`.
+    operator: Literal["whole", "streamed", "cached", "matrix", "gathered"]
     set_size: int  # The most variables in a working set.
     max_sets: int = 1  # The most working sets of one problem in a round: a power of two.
     cache_rows: int = 0
     cache_at_first_request: bool = False
+
+    @property
+    def stores_entries(self) -> bool:
+        return self.operator == "matrix" or self.cache_rows > 0
 
 
 def make_plan(
@@ -37,9 +42,12 @@ def make_plan(
     outer_rows: int = 0,
 ) -> Plan:
     """A shrunken problem is a part of one with `outer_rows`."""
-    if whole:
-        return Plan("whole", index.n_variables)
     backend, points = kernel.backend, embedding.points
+    row_bytes = len(points) * (backend.host_real.itemsize if points.dtype == backend.real else 4)
+    if whole:
+        return _gathered_plan(kernel, points, row_bytes, budget, index.n_variables, 1) or Plan(
+            "whole", index.n_variables
+        )
     n_rows, is_shrunken = outer_rows or index.n_variables // index.copies, bool(outer_rows)
     # Blocks are built anew in each round, so a set is a sixth of the variables, and less if entries are costly.
     # The variables of a shrunken problem are nearly all in play.
@@ -51,15 +59,37 @@ def make_plan(
     can_split = can_split and skippable_share >= backend.costs.skippable_for_sets
     max_sets = backend.costs.max_sets if can_split and n_rows >= MIN_ROWS_PER_SET * most else 1
 
+    if plan := _gathered_plan(kernel, points, row_bytes, budget, size, max_sets):
+        return plan
     if kernel.needs_no_entries(points):
         return Plan("streamed", size, max_sets)
     if isinstance(kernel, PrecomputedKernel) and len(index.starts) == 2 and points.source.dtype == backend.real:
         return matrix_plan(size, backend.costs)
-    row_bytes = len(points) * (backend.host_real.itemsize if points.dtype == backend.real else 4)
     cache_rows = budget.allow(len(points) * row_bytes, CACHE_SHARE) // row_bytes
     if 2 * cache_rows < size:  # So few would never be hit.
         return Plan("streamed", size, max_sets)
     return Plan("cached", size, max_sets, cache_rows, is_shrunken or kernel.relative_cost > ALWAYS_CACHE_COST)
+
+
+def _gathered_plan(
+    kernel: Kernel, points: Points, row_bytes: int, budget: Budget, size: int, max_sets: int
+) -> Plan | None:
+    """With a gatherer, narrow rows need no stored entries, and others need them all."""
+    if not kernel.backend.gatherer:
+        return None
+    if is_stored_already(kernel, points) or 0 < kernel.stacked_width - 2 <= MAX_GATHERED_WIDTH:
+        return Plan("gathered", size, max_sets)
+    wanted = len(points) * row_bytes
+    if isinstance(kernel, FeatureKernel) and budget.allow(wanted, CACHE_SHARE) == wanted:
+        return Plan("gathered", size, cache_rows=len(points))
+    return None
+
+
+def is_stored_already(kernel: Kernel, points: Points) -> bool:
+    """Whether a gatherer can read the entries where the caller has them."""
+    if not isinstance(kernel, PrecomputedKernel):
+        return False
+    return bool(points.source.dtype == kernel.backend.real and points.source.flags.c_contiguous)
 
 
 def matrix_plan(set_size: int, costs: Costs) -> Plan:
@@ -78,7 +108,9 @@ def holds_whole(kernel: Kernel, n_variables: int, n_views: int, budget: Budget) 
     limit = kernel.backend.costs.max_whole
     if not kernel.stacked_width:  # Sparse blocks are slow when small.
         limit = limit * 11 // 8
-    elif n_views > 6:  # A round serves many pairs at once, so its overhead counts for less.
+    elif (
+        n_views > 6 and kernel.backend.costs.side_by_side == 1
+    ):  # A round serves many pairs at once, so its overhead counts for less.
         limit = limit * 3 // 7
     # On wide data about as many rows as there are features become support vectors, and symmetry halves the whole.
     return n_variables <= max(limit, 2 * kernel.stacked_width) and fits_whole(kernel, n_variables, budget)

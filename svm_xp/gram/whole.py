@@ -13,6 +13,8 @@ from svm_xp.runtime.spans import spans
 class WholeGram(Gram):
     """It holds each class range's own block, which all views share, and each view's cross block."""
 
+    reads_changes = False
+
     def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
         super().__init__(source, embedding, index, budget, plan)
         rows = self.backend.array(index.range_rows)
@@ -33,7 +35,7 @@ class WholeGram(Gram):
         out[:, width:, :width], out[:, width:, width:] = cross.mT, second
         return out
 
-    def product(self, views: HostArray, positions: HostArray, changes: HostArray) -> Array:
+    def product(self, views: HostArray, positions: Array, changes: Array) -> Array:
         backend, xp, width = self.backend, self.backend.xp, self.index.width
         changes = backend.array(changes[:, None, :], self.points.dtype)
         if width == self.n_variables:

@@ -1,19 +1,26 @@
 """The coordinates in which a kernel sees its data: an origin, and a dense or sparse form."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
+from svm_xp.backends import Array, Backend, DType, HostArray, fusable, to_host
 from svm_xp.backends.sparse_rows import keep_columns, row_sums
 from svm_xp.kernels.points import DensePoints, Points, SparsePoints
+from svm_xp.kernels.samples import check_finite
 from svm_xp.runtime.spans import spans
 
 SAMPLE_ROWS = 127  # Enough to place an origin and to judge sparsity.
 # Below this many rows, converting dense data to a sparse form costs more than it saves.
 MIN_ROWS_TO_SPARSIFY = 1000
+
+
+class Offset(NamedTuple):
+    """A point's offset is `slope * |z|^2 + constant`."""
+
+    slope: float
+    constant: float
 
 
 class Centring:
@@ -49,7 +56,7 @@ class Centring:
                 and backend.costs.of_entry(n_nonzeros, sparse=True) < 0.9 * backend.costs.of_entry(X.shape[1])
             )
             self.width = n_nonzeros if self.sparse else X.shape[1]
-            self._device_origin = backend.array(self.origin)
+            self._device_origin = backend.array(self.origin[None])
 
     @property
     def entry_nanoseconds(self) -> float:
@@ -59,10 +66,7 @@ class Centring:
         """A new matrix of `X[rows]` minus the origin, in this centring's form and full precision."""
         backend = self.backend
         if not self.sparse:
-            dense = X[rows].toarray() if sp.issparse(X) else backend.take(X, rows)
-            dense = backend.array(dense, backend.real)
-            dense -= self._device_origin
-            return dense
+            return _shifted(backend, self._dense_rows(X, rows), self._device_origin)
         if sp.issparse(X):
             matrix = X[rows].astype(np.float64, copy=False)
         else:
@@ -75,31 +79,34 @@ class Centring:
         entries = np.tile(self.origin[moved], len(rows)), np.tile(self.origin_columns[moved], len(rows))
         return matrix - sp.csr_array((*entries, np.arange(len(rows) + 1) * moved.size), shape=matrix.shape)
 
-    def embed(
-        self, X: Any, rows: HostArray, scale: float, offset: Callable[[Array], Array], dtype: DType
-    ) -> tuple[Points, HostArray]:
-        """Points `z = scale * (x - origin)` with offsets `offset(|z|^2)`, and each `|z|^2`."""
-        backend, xp = self.backend, self.backend.xp
+    def embed(self, X: Any, rows: HostArray, scale: float, offset: Offset, dtype: DType) -> tuple[Points, HostArray]:
+        """Points `z = scale * (x - origin)`, and each `|z|^2`. Rows that are not finite are refused."""
         if self.sparse:
-            return self._embed_sparse(self.shifted(X, rows), scale, offset, dtype)
+            points, norms = self._embed_sparse(self.shifted(X, rows), scale, offset, dtype)
+        else:
+            points, norms = self._embed_dense(X, rows, scale, offset, dtype)
+        if not np.isfinite(points.reach):  # Or else a norm has overflowed.
+            check_finite(X)
+        return points, norms
+
+    def _embed_dense(
+        self, X: Any, rows: HostArray, scale: float, offset: Offset, dtype: DType
+    ) -> tuple[Points, HostArray]:
+        backend = self.backend
         array = backend.empty((len(rows), X.shape[1] + 2), dtype)
 
         def embed_part(part: slice) -> HostArray:
-            coordinates = self.shifted(X, rows[part])
-            coordinates *= scale
-            norms = xp.vecdot(coordinates, coordinates)
-            array[part, :-2] = xp.astype(coordinates, dtype, copy=False)
-            array[part, -2] = xp.astype(offset(norms), dtype, copy=False)
-            array[part, -1] = 1.0
-            return to_host(norms)
+            out = array[part, :-2], array[part, -2], array[part, -1]
+            return to_host(_pack(backend, self._dense_rows(X, rows[part]), self._device_origin, scale, offset, out))
 
         parts = spans(len(rows), backend.tile_entries // 8 // X.shape[1])
         norms = np.concatenate(backend.map(embed_part, parts), dtype=np.float64)
         return DensePoints(backend, array, float(norms.max())), norms
 
-    def _embed_sparse(
-        self, matrix: Any, scale: float, offset: Callable[[Array], Array], dtype: DType
-    ) -> tuple[Points, HostArray]:
+    def _dense_rows(self, X: Any, rows: HostArray) -> Array:
+        return self.backend.array(X[rows].toarray()) if sp.issparse(X) else self.backend.take(X, rows)
+
+    def _embed_sparse(self, matrix: Any, scale: float, offset: Offset, dtype: DType) -> tuple[Points, HostArray]:
         host_dtype = np.float32 if dtype == self.backend.xp.float32 else np.float64
         matrix.data *= scale
         norms = row_sums(matrix, matrix.data**2)
@@ -108,8 +115,27 @@ class Centring:
         matrix.data = matrix.data.astype(host_dtype, copy=False)
         # One layout of indices, so that the loops compile once.
         matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int64)
-        sparse = SparseRows(matrix, offset(norms).astype(host_dtype), np.arange(matrix.shape[0]))
+        sparse = self.backend.sparse_rows(matrix, (offset.slope * norms + offset.constant).astype(host_dtype))
         return SparsePoints(self.backend, sparse, dtype, float(norms.max())), norms
+
+
+@fusable
+def _shifted(backend: Backend, own_rows: Array, origin: Array) -> Array:
+    shifted = backend.array(own_rows, backend.real)
+    shifted -= origin
+    return shifted
+
+
+@fusable
+def _pack(backend: Backend, own_rows: Array, origin: Array, scale: float, offset: Offset, out: Any) -> Array:
+    """Write the three parts of `DensePoints` into `out`, and return each `|z|^2`."""
+    xp, coordinates = backend.xp, _shifted(backend, own_rows, origin)
+    coordinates *= scale
+    norms = xp.vecdot(coordinates, coordinates)
+    out[0][...] = xp.astype(coordinates, out[0].dtype, copy=False)
+    out[1][...] = xp.astype(offset.slope * norms + offset.constant, out[1].dtype, copy=False)
+    out[2][...] = 1.0
+    return norms
 
 
 def _median(sample: HostArray) -> HostArray:

@@ -8,15 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from svm_xp.backends import Array, Backend, DType, HostArray
-from svm_xp.kernels.centring import Centring
-from svm_xp.kernels.gaussian import FAR, FAR_IN_FULL_PRECISION, FEW_POINTS, fill_gaussian, limit_for_products
+from svm_xp.backends.formula import Chosen, Formula
+from svm_xp.kernels.centring import Centring, Offset
+from svm_xp.kernels.gaussian import (
+    FAR,
+    FAR_IN_FULL_PRECISION,
+    FEW_POINTS,
+    fill_and_mend,
+    gaussian_formula,
+    limit_for_products,
+)
 from svm_xp.kernels.points import Points
+from svm_xp.kernels.rounding import FLOAT32_EPS
 from svm_xp.runtime.spans import spans
 
 MAX_TASK_NANOSECONDS = 5e8
 # With this many rows for each feature, two passes over the data beat reading kernel rows.
 ROWS_PER_LINEAR_FEATURE = 10
 MIN_FUSED_POINTS = 16  # Fewer targets would leave most lanes of the fused loop's vectors empty.
+# A gatherer's own products beat BLAS up to this width. Its sums take a pass for each row of weights, and need enough
+# targets to fill the device.
+MAX_GATHERED_WIDTH, MAX_GATHERED_WEIGHTS, MIN_GATHERED_TARGETS = 128, 8, 1024
 
 
 class Embedding(NamedTuple):
@@ -44,6 +56,7 @@ class Kernel(ABC):
     n_features = 0
     may_use_float32 = True
     entry_error = 0.0  # Beyond rounding, as a share of `noise[i] * noise[j]`.
+    float32_eps = FLOAT32_EPS
     is_local = False  # Whether an entry measures how close two rows are.
 
     @property
@@ -119,6 +132,34 @@ class FeatureKernel(Kernel):
         self.backend, self.entry_nanoseconds = centring.backend, centring.entry_nanoseconds
         self.n_features = centring.n_features
         self.stacked_width = 0 if centring.sparse else int(centring.width) + 2
+        self.float32_eps = FLOAT32_EPS * self.backend.product_error(0 if centring.sparse else centring.width)
+
+    @abstractmethod
+    def formula(self, left: Points, right: Points) -> Formula: ...
+
+    def fill(self, left: Points, right: Points, out: Array) -> None:
+        backend, formula = self.backend, self.formula(left, right)
+        if backend.gatherer and self._suits_gatherer(formula):
+            return backend.gatherer.entries_into(formula, Chosen(left.packed), Chosen(right.packed), out[None])
+        if formula.power:
+            left.distances_into(right, formula.power, out)
+            out *= -1 / formula.power
+        else:
+            left.products_into(right, out)
+        if formula.function == "pow":
+            backend.power(out, formula.degree)
+        elif formula.function:
+            backend.apply(formula.function, out)
+
+    def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
+        backend, formula = self.backend, self.formula(sources, targets)
+        is_thin = weights.shape[0] <= MAX_GATHERED_WEIGHTS and len(targets) >= MIN_GATHERED_TARGETS
+        if backend.gatherer and is_thin and self._suits_gatherer(formula):
+            return backend.gatherer.sums(formula, Chosen(sources.packed), Chosen(targets.packed), weights)
+        return self.tiled_sums(targets, sources, weights)
+
+    def _suits_gatherer(self, formula: Formula) -> bool:
+        return bool(formula.power) or self.centring.sparse or self.centring.width <= MAX_GATHERED_WIDTH
 
     def _is_narrow(self) -> bool:
         """Whether the backend has a fused loop for rows like these."""
@@ -131,11 +172,11 @@ class LinearKernel(FeatureKernel):
     """`x @ y`."""
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
-        points, norms = self.centring.embed(X, rows, 1.0, lambda norms: 0 * norms, dtype)
+        points, norms = self.centring.embed(X, rows, 1.0, Offset(0.0, 0.0), dtype)
         return Embedding(points, np.sqrt(norms), np.sqrt(norms))
 
-    def fill(self, left: Points, right: Points, out: Array) -> None:
-        left.products_into(right, out)
+    def formula(self, left: Points, right: Points) -> Formula:
+        return Formula()
 
     def needs_no_entries(self, points: Points) -> bool:
         return len(points) > ROWS_PER_LINEAR_FEATURE * self.centring.width
@@ -151,7 +192,7 @@ class AffineKernel(FeatureKernel):
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         scale, half = math.sqrt(self.gamma), self.coef0 / 2
-        points, norms = self.centring.embed(X, rows, scale, lambda norms: 0 * norms + half, dtype)
+        points, norms = self.centring.embed(X, rows, scale, Offset(0.0, half), dtype)
         return Embedding(points, *self.size_and_noise(np.sqrt(norms + abs(self.coef0))))
 
     @abstractmethod
@@ -166,16 +207,15 @@ class PolynomialKernel(AffineKernel):
         size = lengths**self.degree
         return size, size * math.sqrt(max(1, self.degree))
 
-    def fill(self, left: Points, right: Points, out: Array) -> None:
-        left.products_into(right, out)
-        self.backend.power(out, self.degree)
+    def formula(self, left: Points, right: Points) -> Formula:
+        return Formula("pow", self.degree)
 
     def needs_no_entries(self, points: Points) -> bool:
         return self._is_narrow() and len(points) >= MIN_FUSED_POINTS
 
     def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
         if not self.needs_no_entries(targets):
-            return self.tiled_sums(targets, sources, weights)
+            return super().own_sums(targets, sources, weights, negligible)
         return self.backend.fused_sums(targets.packed, sources.packed, weights, self.degree, 0.0)
 
 
@@ -185,9 +225,8 @@ class SigmoidKernel(AffineKernel):
     def size_and_noise(self, lengths: HostArray) -> tuple[HostArray, HostArray]:
         return np.minimum(lengths, 1), lengths
 
-    def fill(self, left: Points, right: Points, out: Array) -> None:
-        left.products_into(right, out)
-        self.backend.apply("tanh", out)
+    def formula(self, left: Points, right: Points) -> Formula:
+        return Formula("tanh")
 
 
 class RbfKernel(FeatureKernel):
@@ -197,7 +236,7 @@ class RbfKernel(FeatureKernel):
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         scale = math.sqrt(2) * math.sqrt(self.gamma)
-        points, norms = self.centring.embed(X, rows, scale, lambda norms: -0.5 * norms, dtype)
+        points, norms = self.centring.embed(X, rows, scale, Offset(-0.5, 0.0), dtype)
         far = limit_for_products(dtype, self.backend)
         errors = np.minimum(norms, far)
         if points.reach > far and dtype != self.backend.real:
@@ -205,15 +244,20 @@ class RbfKernel(FeatureKernel):
             errors = norms if np.mean(norms > far) > FEW_POINTS else np.maximum(errors, np.sqrt(norms))
         return Embedding(points, np.ones(len(rows)), np.sqrt(1 + errors))
 
+    def formula(self, left: Points, right: Points) -> Formula:
+        return gaussian_formula(left, right, self.backend)
+
     def fill(self, left: Points, right: Points, out: Array) -> None:
-        fill_gaussian(left, right, out, self.backend)
+        # A gatherer takes differences nearly as quickly as products, and mending would wait for its device.
+        if self.backend.gatherer or not fill_and_mend(left, right, out, self.backend):
+            super().fill(left, right, out)
 
     def needs_no_entries(self, points: Points) -> bool:
         return self._is_narrow() and points.reach <= FAR and len(points) >= MIN_FUSED_POINTS
 
     def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
         if not self.needs_no_entries(targets) or sources.reach > FAR:
-            return self.tiled_sums(targets, sources, weights)
+            return super().own_sums(targets, sources, weights, negligible)
         return self.backend.fused_sums(targets.packed, sources.packed, weights, None, negligible)
 
 
@@ -223,11 +267,9 @@ class LaplacianKernel(FeatureKernel):
     is_local = True
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
-        points, norms = self.centring.embed(X, rows, self.gamma, lambda norms: norms, dtype)
+        points, norms = self.centring.embed(X, rows, self.gamma, Offset(1.0, 0.0), dtype)
         lengths = np.minimum(np.sqrt(norms * max(1, self.centring.width)), FAR_IN_FULL_PRECISION)
         return Embedding(points, np.ones(len(rows)), np.sqrt(1 + lengths))
 
-    def fill(self, left: Points, right: Points, out: Array) -> None:
-        left.distances_into(right, 1, out)
-        out *= -1
-        self.backend.apply("exp", out)
+    def formula(self, left: Points, right: Points) -> Formula:
+        return Formula("exp", power=1)

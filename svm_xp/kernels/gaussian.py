@@ -8,6 +8,7 @@ pairs are usually few, be it under a huge gamma or among outliers, and are done 
 import math
 
 from svm_xp.backends import Array, Backend, DType, to_host
+from svm_xp.backends.formula import Formula
 from svm_xp.kernels.points import Points
 from svm_xp.runtime.spans import spans
 
@@ -25,21 +26,17 @@ def limit_for_products(dtype: DType, backend: Backend) -> float:
     return FAR_IN_FULL_PRECISION if dtype == backend.real else FAR
 
 
-def fill_gaussian(left: Points, right: Points, out: Array, backend: Backend) -> None:
+def gaussian_formula(left: Points, right: Points, backend: Backend) -> Formula:
     # If only one side is far out, its entries are zero however they are rounded.
     nearer, farther = sorted((left.reach, right.reach))
-    if nearer > FAR and farther < OVERFLOWING and _fill_and_mend(left, right, out, backend):
-        return
-    if nearer <= limit_for_products(out.dtype, backend) and farther < OVERFLOWING:
-        left.products_into(right, out)
-    else:
-        left.distances_into(right, 2, out)
-        out *= -0.5
-    backend.apply("exp", out)
+    return Formula("exp", power=0 if nearer <= limit_for_products(left.dtype, backend) and farther < OVERFLOWING else 2)
 
 
-def _fill_and_mend(left: Points, right: Points, out: Array, backend: Backend) -> bool:
-    """False if too many pairs would need mending."""
+def fill_and_mend(left: Points, right: Points, out: Array, backend: Backend) -> bool:
+    """For far points. False if there are none, or if too many pairs would need mending."""
+    nearer, farther = sorted((left.reach, right.reach))
+    if not (nearer > FAR and farther < OVERFLOWING):
+        return False
     xp, (height, width) = backend.xp, out.shape[-2:]
     norms = -2 * left.offsets[..., None]
     far = norms > FAR

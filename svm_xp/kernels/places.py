@@ -17,18 +17,19 @@ LEAF_ROWS = 128
 
 
 def skippable_share(kernel: Kernel, X: Any, rows: HostArray) -> float:
-    """The share of a sample's entries that are negligible, or 0 if these rows take no loop that can skip them."""
+    """The share of a sample's entries that are negligible, or 0 if they are few or no loop could skip them."""
     if not (kernel.is_local and kernel.backend.fused_shape[0]) or len(rows) <= kernel.backend.costs.max_whole:
         return 0.0
     if sp.issparse(X) and X.shape[0] * X.shape[1] > MAX_ZEROS_PER_ENTRY * X.nnz:
         return 0.0
     sample = kernel.embed(X, rows[:: max(1, len(rows) // SAMPLE_ROWS)], kernel.backend.xp.float32).points
-    return float(np.mean(kernel.entries(sample, sample) < NEGLIGIBLE_ENTRY)) if kernel.needs_no_entries(sample) else 0.0
+    share = (
+        float(np.mean(kernel.entries(sample, sample) < NEGLIGIBLE_ENTRY)) if kernel.needs_no_entries(sample) else 0.0
+    )
+    return share if share >= MIN_NEGLIGIBLE_SHARE else 0.0
 
 
-def order_by_place(kernel: Kernel, X: Any, rows: HostArray) -> HostArray | None:
-    """The order of `rows` along a k-d tree's leaves, or None if too few entries could then be skipped."""
-    if skippable_share(kernel, X, rows) < MIN_NEGLIGIBLE_SHARE:
-        return None
+def order_by_place(X: Any, rows: HostArray) -> HostArray:
+    """The order of `rows` along a k-d tree's leaves."""
     coordinates = X[rows].toarray() if sp.issparse(X) else X[rows]
     return KDTree(coordinates, LEAF_ROWS, balanced_tree=False).indices

@@ -47,7 +47,7 @@ class DensePoints:
 
     @property
     def packed(self) -> Array:
-        """The form that `Backend.fused_sums` takes."""
+        """The form that `Backend.fused_sums` and a `Gatherer` take."""
         return self.array
 
     def dense_coordinates(self) -> Array:
@@ -64,15 +64,15 @@ class DensePoints:
         return DensePoints(self.backend, self.array[part, :], self.reach)
 
     def products_into(self, other: "DensePoints", out: Array) -> None:
-        if other is self and self.width > SYMMETRIC_FROM_FEATURES:
+        if other is self and self.width > SYMMETRIC_FROM_FEATURES and not self.backend.gatherer:
             coordinates, offsets = self.coordinates, self.offsets
             self.backend.matmul_into(coordinates, coordinates.mT, out)
             out += offsets[..., None]
             out += offsets[..., None, :]
         elif len(self) <= len(other):
-            self.backend.matmul_into(self._swapped(), other.array.mT, out)
+            self.backend.product_into(self._swapped(), other.array, out)
         else:
-            self.backend.matmul_into(self.array, other._swapped().mT, out)
+            self.backend.product_into(self.array, other._swapped(), out)
 
     def distances_into(self, other: "DensePoints", power: int, out: Array) -> None:
         left, right = self.coordinates, other.coordinates
@@ -131,8 +131,7 @@ class SparsePoints:
         return self.span(to_host(rows))
 
     def span(self, part: slice | HostArray) -> "SparsePoints":
-        matrix, offsets, rows = self.sparse
-        return SparsePoints(self.backend, SparseRows(matrix, offsets, rows[part]), self.dtype, self.reach)
+        return SparsePoints(self.backend, self.sparse._replace(rows=self.sparse.rows[part]), self.dtype, self.reach)
 
     def products_into(self, other: "SparsePoints", out: Array) -> None:
         self.backend.sparse_product_into(self.sparse, other.sparse, out)

@@ -1,12 +1,14 @@
-"""Count and cut the caller's own samples, whatever holds them."""
+"""Count, cut and check the caller's own samples, whatever holds them."""
 
 from typing import Any
 
 import array_api_compat as compat
+import numpy as np
 import scipy.sparse as sp
 from sklearn.utils import _safe_indexing
 
 from svm_xp.backends import Backend, HostArray, backend_of, is_device_array, to_host
+from svm_xp.runtime.spans import spans
 
 
 def count_samples(X: Any) -> int:
@@ -35,3 +37,22 @@ def moved_samples(X: Any, home: Backend) -> Any:
     if hasattr(X, "tocsr"):
         return home.sparse_matrix((X if sp.issparse(X) else X.get()).tocsr()).asformat(X.format)
     return home.array(X, getattr(home.xp, to_host(X).dtype.name, None)) if compat.is_array_api_obj(X) else X
+
+
+def check_finite(X: Any) -> None:
+    """For a matrix of any array library, or a SciPy one."""
+    X = X.data[:, None] if sp.issparse(X) else X
+    backend = backend_of(X)
+
+    def check(part: slice) -> None:
+        if not to_host(backend.finite_flags(X[part, :])).all():
+            raise not_finite("X", to_host(X[part, :]))
+
+    if X.dtype != backend.xp.bool:
+        backend.map(check, spans(X.shape[0], backend.tile_entries // X.shape[1]))
+
+
+def not_finite(name: str, values: HostArray) -> ValueError:
+    if np.isnan(values).any():
+        return ValueError(f"Input {name} contains NaN. Drop those samples, or fill them with SimpleImputer.")
+    return ValueError(f"Input {name} contains infinity. Drop those samples, or replace it by a finite value.")

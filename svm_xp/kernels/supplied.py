@@ -76,7 +76,7 @@ class CallableKernel(Kernel):
                 f"{len(right)} rows. It must return a value for each pair: shape {tuple(out.shape)}."
             )
         out[...] = self.backend.array(entries, out.dtype)
-        if not to_host(self.backend.xp.all(self.backend.xp.isfinite(out))):
+        if not to_host(self.backend.finite_flags(out)).all():
             values = to_host(out)
             i, j = np.argwhere(~np.isfinite(values))[0]
             raise ValueError(

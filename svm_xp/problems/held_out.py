@@ -4,19 +4,33 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from svm_xp.backends import HostArray, to_host
+from svm_xp.backends import HostArray
 from svm_xp.kernels import LinearKernel
 from svm_xp.problems.trainer import Trainer
 from svm_xp.problems.training import Fit
 
 
-def held_out_sums(trainer: Trainer, rows: HostArray, fits: Sequence[Fit]) -> Sequence[HostArray | None]:
-    """`(rows, machines)` for each fit, or None where its own prediction is quicker: by weight vectors, or by pairs."""
+def held_out_sums(trainer: Trainer, folds: Sequence[tuple[HostArray, Sequence[Fit]]]) -> list[list[HostArray]] | None:
+    """`(rows, machines)` for each fit, given each fold's rows and fits. None if they predict quicker themselves.
+
+    That is by weight vectors, or by pairs.
+    """
     data, kernel, backend = trainer.data, trainer.kernel, trainer.data.backend
-    beta = np.concatenate([fit.machines.beta for fit in fits])
-    support = np.flatnonzero(beta.any(axis=0))
-    if data.scheme.is_pairwise or isinstance(kernel, LinearKernel) or not (support.size and rows.size):
-        return [None] * len(fits)
-    targets, sources = (kernel.embed(data.X, own, backend.real).points for own in (rows, trainer.set.rows[support]))
-    sums = to_host(kernel.sums(targets, sources, backend.array(beta[:, support]))).reshape(len(fits), -1, len(rows))
-    return [own.T / fit.machines.divisor for own, fit in zip(sums, fits, strict=True)]
+    betas = [np.concatenate([fit.machines.beta for fit in fits]) for _, fits in folds]
+    supports = [np.flatnonzero(beta.any(axis=0)) for beta in betas]
+    sides = [side for (rows, _), own in zip(folds, supports, strict=True) for side in (rows, trainer.set.rows[own])]
+    if data.scheme.is_pairwise or isinstance(kernel, LinearKernel) or not all(side.size for side in sides):
+        return None
+    needed = np.unique(np.concatenate(sides))
+    points = kernel.embed(data.X, needed, backend.real).points
+    chosen = (points.take(np.searchsorted(needed, side)) for side in sides)
+    sums = backend.read(
+        *(
+            kernel.sums(next(chosen), next(chosen), backend.array(b[:, own]))
+            for b, own in zip(betas, supports, strict=True)
+        )
+    )
+    return [
+        [own.T / fit.machines.divisor for own, fit in zip(table.reshape(len(fits), -1, len(rows)), fits, strict=True)]
+        for table, (rows, fits) in zip(sums, folds, strict=True)
+    ]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from svm_xp.backends import Array, Backend, DType, HostArray, to_host
+from svm_xp.backends import Array, Backend, DType, HostArray, backend_of, to_host
 from svm_xp.gram.plan import gains_from_float32
 from svm_xp.kernels import Kernel
-from svm_xp.kernels.formulas import Embedding
-from svm_xp.kernels.places import order_by_place
+from svm_xp.kernels.formulas import Embedding, FeatureKernel
+from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.rounding import FLOAT32_EPS, NEGLIGIBLE_ENTRY, SAFETY, Rounding, overflow_error
 from svm_xp.kernels.samples import count_samples, moved_samples
 from svm_xp.problems.decisions import Decider
@@ -38,7 +38,8 @@ class Expansion:
         self.edges = np.cumulative_sum(sizes, include_initial=True).tolist()
         # Only float32 leaves entries out, so only there do places matter.
         self.negligible, order = 0.0, np.arange(len(rows))
-        if dtype != backend.real and (placed := order_by_place(kernel, vectors, rows)) is not None:
+        if dtype != backend.real and skippable_share(kernel, vectors, rows):
+            placed = order_by_place(vectors, rows)
             by_class = np.argsort(np.searchsorted(self.edges, placed, "right"), kind="stable")
             self.negligible, order = NEGLIGIBLE_ENTRY, placed[by_class]
         self.order, self.embedding = order, kernel.embed(vectors, rows[order], dtype)
@@ -65,7 +66,7 @@ class Expansion:
         """The modelled error of each float32 decision value."""
         noise, size = (self.kernel.backend.array(array[:, None]) for array in (embedded.noise, embedded.size))
         # The last two terms are worst cases already, so the safety factor is not to widen them.
-        rounding = Rounding(FLOAT32_EPS, FLOAT32_EPS / SAMPLE_SAFETY, self.negligible / SAMPLE_SAFETY)
+        rounding = Rounding(self.kernel.float32_eps, FLOAT32_EPS / SAMPLE_SAFETY, self.negligible / SAMPLE_SAFETY)
         return rounding.error(noise, size, *self._norms)
 
     @cached_property
@@ -101,29 +102,37 @@ class Predictor:
                 backend, self._vectors, self._rows, training=False, zero_sum=False, sparsify=sparsify
             )
 
-    def evaluate(self, X: Any, finish: Callable[[Array], Array], rows: HostArray | None = None) -> HostArray:
-        """`finish` of the decision values in full precision, for all or some rows of `X`."""
-        xp = self.backend.xp
+    @property
+    def checks_its_rows(self) -> bool:
+        """Whether it refuses rows that are not finite as it goes, or knows them from the fit. That saves a pass."""
+        return isinstance(self.kernel, FeatureKernel) or self._known_sums is not None
 
-        def evaluate_part(part: slice) -> HostArray:
+    def evaluate(self, X: Any, finish: Callable[[Array], Array], to: Backend, rows: HostArray | None = None) -> Array:
+        """`finish` of the decision values in full precision, for all or some rows of `X`, as an array of `to`."""
+        backend = self.backend
+        stays = to.device == backend.device and to.xp is backend.xp
+
+        def evaluate_part(part: slice) -> Array:
             values = self._decisions(X, np.arange(part.start, part.stop) if rows is None else rows[part])
-            if not to_host(xp.all(xp.isfinite(values))):
+            result = finish(values)
+            are_finite, *on_host = backend.read(backend.finite_flags(values), *[result] * (not stays))
+            if not are_finite.all():
                 raise overflow_error()
-            return to_host(finish(values))
+            return result if stays else on_host[0]
 
-        results = self.backend.map(evaluate_part, self._row_tiles(count_samples(X) if rows is None else len(rows)))
-        return results[0] if len(results) == 1 else np.concatenate(results)
+        results = backend.map(evaluate_part, self._row_tiles(count_samples(X) if rows is None else len(rows)))
+        return to.array(results[0] if len(results) == 1 else (backend.xp if stays else np).concat(results))
 
     def winners(self, X: Any) -> HostArray:
         """Class numbers: from float32 where its error cannot matter, and else from full precision."""
         decider, n_rows, kernel = self.decider, count_samples(X), self.kernel
         if kernel is None or not self._gains_from_float32(X, kernel):
-            return self.evaluate(X, decider.winners)
+            return self.evaluate(X, decider.winners, backend_of(None))
         quick = self._expansion(kernel, self.backend.xp.float32)
         safety, order = self._safety(X, quick), np.arange(n_rows)
         for part in spans(n_rows, ORDERED_ROWS) if quick.negligible else ():
-            if (placed := order_by_place(kernel, X, order[part])) is not None:
-                order[part] = order[part][placed]
+            if skippable_share(kernel, X, order[part]):
+                order[part] = order[part][order_by_place(X, order[part])]
 
         def guess(part: slice) -> HostArray:
             embedded = kernel.embed(X, order[part], quick.dtype)
@@ -134,14 +143,17 @@ class Predictor:
         winners = np.empty(n_rows, np.intp)
         winners[order] = np.concatenate(self.backend.map(guess, self._row_tiles(n_rows)))
         if (doubtful := np.flatnonzero(winners < 0)).size:
-            winners[doubtful] = self.evaluate(X, decider.winners, doubtful)
+            winners[doubtful] = self.evaluate(X, decider.winners, backend_of(None), doubtful)
         return winners
 
     def _gains_from_float32(self, X: Any, kernel: Kernel) -> bool:
         n_rows = count_samples(X)
         if n_rows < 4 * SAMPLE_ROWS or self.model.scheme.n_machines > len(self._rows):  # Then the votes cost most.
             return False
-        if not gains_from_float32(kernel, n_rows * len(self._rows) / 3):  # Its check costs thrice the solver's.
+        n_entries = n_rows * len(self._rows) / 3  # Its check costs thrice the solver's, and waits for the device often.
+        if n_entries * kernel.entry_nanoseconds < 10 * self.backend.costs.wait or not gains_from_float32(
+            kernel, n_entries
+        ):
             return False
         quick = self._expansion(kernel, self.backend.xp.float32)
         return quick.embedding.suits_float32() and bool(1e-9 < np.abs(self.model.dual_coef).max() < 1e9)

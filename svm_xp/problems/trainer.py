@@ -22,7 +22,7 @@ from svm_xp.problems.scheme import Scheme
 from svm_xp.problems.training_set import TrainingSet
 from svm_xp.runtime.budget import MIN_BUDGET_BYTES
 from svm_xp.runtime.spans import spans
-from svm_xp.solver import Limits, carry_over, solve
+from svm_xp.solver import Duals, Limits, Solution, carry_over, solve
 
 
 class Watcher(Protocol):
@@ -61,10 +61,8 @@ class Trainer:
         has_features = isinstance(spec.name, str) and spec.name != "precomputed"
         self.set = TrainingSet(data.backend, data.X, data.labels, data.targets, weightings, has_features=has_features)
         self.kernel = spec.bind(data.backend, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
-        share = 0.0
-        if (order := order_by_place(self.kernel, data.X, self.set.rows)) is not None:
-            share = skippable_share(self.kernel, data.X, self.set.rows)
-            self.set.reorder(self.set.rows[order])
+        if share := skippable_share(self.kernel, data.X, self.set.rows):
+            self.set.reorder(self.set.rows[order_by_place(data.X, self.set.rows)])
         self.merged_weightings = self.set.merge(weightings)
         self.source = Source(self.kernel, data.X, self.set.rows, share)
         if isinstance(self.kernel, CallableKernel):
@@ -111,8 +109,10 @@ class Trainer:
         With `spreads`, one for each machine, `tol` is a share of those.
         """
         n_problems, size = len(group.machines) * len(weights), group.index_map.n_variables
-        few = n_problems * size * BYTES_PER_VARIABLE < 2**24
-        for part in spans(n_problems, n_problems if few else max_variables(self.kernel, self.limits.budget) // size):
+        most_problems = 2**24 // BYTES_PER_VARIABLE // size  # So few need not ask what memory is free.
+        if most_problems < n_problems * min(len(path), self.data.backend.costs.side_by_side):
+            most_problems = max_variables(self.kernel, self.limits.budget) // size
+        for part in spans(n_problems, most_problems):
             members, weightings = np.divmod(np.arange(part.start, part.stop), len(weights))
             views = group.view_of[members]  # The class ranges that each problem is on. Slots are rows of `dual_coef`.
             rows, slots = (
@@ -124,24 +124,40 @@ class Trainer:
                 signs[:, size // 2 :] = -1
             own_weights = weights[weightings[:, None], rows] * group.index_map.real[views]
             unit = self.target_unit(tol) if spreads is None else spreads[group.machines[members]]
-            last: Solved | None = None
-            for step, formulation in enumerate(path):
-                duals = formulation.duals(signs, self.set.targets[rows], own_weights)
-                start = None if last is None else carry_over(last.solution, last.duals, duals)
-                if last is None and starts is not None:
-                    coefficients = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)])
-                    start = formulation.start_from(coefficients * (own_weights > 0), duals)
-                if self.watcher is not None:
-                    self.watcher.start_batch(len(members))
-                solution, self.gram = solve(duals, views, start, tol, unit, self.gram, self.limits)
-                machines, margins = group.machines[members], formulation.margins(solution)
-                intercepts = formulation.intercepts(duals, solution)
-                last = Solved(
-                    step, weightings, members, machines, rows, slots, signs, duals, solution, intercepts, margins
-                )
-                yield last
+            machines, last = group.machines[members], None
+            # A device with room for several steps of the path takes them at once, all from the same start.
+            room = min(self.data.backend.costs.side_by_side, most_problems) // len(members)
+            for steps in spans(len(path), room):
+                own = [formulation.duals(signs, self.set.targets[rows], own_weights) for formulation in path[steps]]
+                guesses = None
+                if last is not None:
+                    guesses = [carry_over(last.solution, last.duals, duals) for duals in own]
+                elif starts is not None:
+                    earlier = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)]) * (
+                        own_weights > 0
+                    )
+                    guesses = [step.start_from(earlier, duals) for step, duals in zip(path[steps], own, strict=True)]
+                solutions = self._solve_together(own, views, guesses, tol, unit)
+                for step, duals, solution in zip(range(steps.start, steps.stop), own, solutions, strict=True):
+                    results = solution, path[step].intercepts(duals, solution), path[step].margins(solution)
+                    last = Solved(step, weightings, members, machines, rows, slots, signs, duals, *results)
+                    yield last
 
-    def model(self, machines: Machines, formulation: Formulation, weights: HostArray) -> Model:
+    def _solve_together(
+        self, batches: list[Duals], views: HostArray, guesses: list[HostArray] | None, tol: float, unit: Any
+    ) -> list[Solution]:
+        """Batches of duals on the same views, as one."""
+        count = len(batches)
+        if self.watcher is not None:
+            self.watcher.start_batch(count * len(views))
+        duals, guess = batches[0], guesses and guesses[0]
+        if count > 1:
+            duals, guess = Duals(*map(np.concatenate, zip(*batches, strict=True))), guesses and np.concatenate(guesses)
+            views, unit = np.tile(views, count), np.resize(unit, count * len(views))
+        solution, self.gram = solve(duals, views, guess, tol, unit, self.gram, self.limits)
+        return [Solution(*(array[part] for array in solution)) for part in spans(len(views), len(views) // count)]
+
+    def model(self, machines: Machines, formulation: Formulation, weights: HostArray, *, with_vectors: bool) -> Model:
         """The model in the caller's rows, of which `weights` were those solved for."""
         data, scheme = self.data, self.data.scheme
         absent = np.bincount(data.labels, weights, scheme.n_classes) == 0
@@ -156,7 +172,7 @@ class Trainer:
             kernel=self.spec,
             scheme=scheme,
             support=support,
-            support_vectors=self._rows_of_data(support),
+            support_vectors=self._rows_of_data(support) if with_vectors else None,
             n_support=np.bincount(data.labels[support], minlength=scheme.n_classes),
             dual_coef=dual_coef,
             intercept=machines.intercept / machines.divisor,

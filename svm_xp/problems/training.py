@@ -27,8 +27,8 @@ class Fit(NamedTuple):
     machines: Machines
     calibrator: Calibrator | None
 
-    def model(self) -> Model:
-        model = self.trainer.model(self.machines, self.formulation, self.weights)
+    def model(self, *, with_vectors: bool = True) -> Model:
+        model = self.trainer.model(self.machines, self.formulation, self.weights, with_vectors=with_vectors)
         return model if self.calibrator is None else replace(model, calibration=self.calibrator.finish())
 
 

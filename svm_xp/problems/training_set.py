@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from svm_xp.backends import Backend, HostArray, to_host
+from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
 from svm_xp.runtime.spans import spans
 
 
@@ -103,7 +103,7 @@ def _first_equal_rows(backend: Backend, X: Any, tags: HostArray) -> HostArray:
         if sp.issparse(X):
             differ = np.diff((X[rows] != X[leader[rows]]).indptr) > 0
         else:
-            differ = to_host(backend.xp.any(backend.take(X, rows) != backend.take(X, leader[rows]), axis=1))
+            differ = to_host(_differ(backend, rows, leader[rows], X))
         rows = rows[differ | (tags[:, rows] != tags[:, leader[rows]]).any(axis=0)]
         leader[rows] = rows
 
@@ -112,15 +112,20 @@ def _first_equal_rows(backend: Backend, X: Any, tags: HostArray) -> HostArray:
     return leader
 
 
+@fusable
+def _differ(backend: Backend, rows: HostArray, others: HostArray, X: Array) -> Array:
+    return backend.xp.any(backend.take(X, rows) != backend.take(X, others), axis=1)
+
+
+@fusable
+def _along(backend: Backend, tile: Array, direction: Array) -> Array:
+    """Row by row, so that equal rows round alike."""
+    return backend.xp.vecdot(backend.array(tile, backend.real), direction)
+
+
 def _project(backend: Backend, X: Any, mixer: HostArray) -> HostArray:
     if sp.issparse(X):
         return sp.csr_array((X.data, X.indices % len(mixer), X.indptr), (X.shape[0], len(mixer))) @ mixer
-    direction = backend.array(np.resize(mixer, X.shape[1]))
-
-    def project(part: slice) -> HostArray:
-        return to_host(backend.array(X[part, :], backend.real) @ direction)
-
-    # Parts of whole multiples of 64 rows, so that BLAS rounds equal rows alike.
-    height = 64 * max(1, backend.tile_entries // 64 // X.shape[1])
-    parts = [slice(start, min(start + height, X.shape[0])) for start in range(0, X.shape[0], height)]
-    return np.concatenate(backend.map(project, parts))
+    direction = backend.array(np.resize(mixer, (1, X.shape[1])))
+    parts = spans(X.shape[0], backend.tile_entries // X.shape[1])
+    return np.concatenate(backend.map(lambda part: to_host(_along(backend, X[part, :], direction)), parts))

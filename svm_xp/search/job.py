@@ -16,7 +16,7 @@ import scipy.sparse as sp
 from sklearn import config_context, get_config
 from sklearn.model_selection import ParameterGrid
 
-from svm_xp.backends import HostArray, backend_of
+from svm_xp.backends import HostArray, backend_of, is_device_array
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.samples import take_samples
 from svm_xp.problems.held_out import held_out_sums
@@ -168,12 +168,15 @@ class Job:
 
         # scikit-learn's scorers ask about the held-out rows as they are. Another may ask about anything.
         is_plain = type(self.scorer).__module__.startswith("sklearn.")
-        for weighting, fold in enumerate(batch.folds):
-            started, fits = time.perf_counter(), [step[weighting] for step in grid]
-            sums = held_out_sums(trainer, self.splits[fold][1], fits) if is_plain else [None] * len(fits)
-            shared_time = (time.perf_counter() - started) / len(fits)
+        started, by_fold = time.perf_counter(), list(zip(*grid, strict=True))
+        held_out = [(self.splits[fold][1], fits) for fold, fits in zip(batch.folds, by_fold, strict=True)]
+        all_sums = held_out_sums(trainer, held_out) if is_plain else None
+        shared_time = (time.perf_counter() - started) / (len(path) * len(weightings))
+        for weighting, (fold, fits) in enumerate(zip(batch.folds, by_fold, strict=True)):
+            sums = all_sums[weighting] if all_sums else [None] * len(fits)
             for place, setting, fit, known_sums in zip(batch.places, settings, fits, sums, strict=True):
-                estimator = self._as_fitted_on(fold, estimators[weighting], fit.model(), known_sums)
+                model = fit.model(with_vectors=known_sums is None or callable(spec.name))
+                estimator = self._as_fitted_on(fold, estimators[weighting], model, known_sums)
                 vars(estimator).update(setting)
                 with self.scoring.lock:  # A scorer need not be safe for threads.
                     started = time.perf_counter()
@@ -201,7 +204,9 @@ class Job:
     def _score(self, estimator: Any, data: Data, fold: int) -> tuple[float, str]:
         """The scorer gets the held-out rows as the caller holds them. If it fails, the score is NaN, with the error."""
         train, test = self.splits[fold]
-        if estimator.kernel == "precomputed":
+        if estimator._known_sums is not None and is_device_array(self.X):
+            X = np.broadcast_to(0.0, (len(test), *estimator.shape_fit_[1:]))  # Only its shape is looked at.
+        elif estimator.kernel == "precomputed":
             backend = data.backend
             X = data.home.array(backend.pick(data.X, backend.array(test[:, None]), backend.array(train[None, :])))
         else:

@@ -46,13 +46,17 @@ def _cost(gram: Gram, n_variables: int, rank: HostArray | int) -> HostArray | fl
     """The modelled nanoseconds of the method's iterations. The host factors a small system in each."""
     costs = gram.backend.costs
     arithmetic = n_variables * (133 * costs.scan + 2.2 * costs.flop * rank**2)
-    return ITERATIONS * (250 * costs.call + 15 * costs.wait + arithmetic + 0.1 * rank**3)
+    factoring = rank * (10 * costs.call + 2 * costs.wait)
+    return factoring + ITERATIONS * (250 * costs.call + 15 * costs.wait + arithmetic + 0.1 * rank**3)
 
 
 def _cost_of_effort(gram: Gram) -> float:
     """A pair step, and its share of the gradient's update."""
     costs = gram.backend.costs
-    return costs.of_step(gram.plan.set_size) + (0 if gram.is_whole else costs.entry[0] / 12 * gram.n_variables)
+    at_once = min(gram.plan.max_sets, costs.side_by_side) ** 0.5  # A fit has few sets in some rounds.
+    return costs.of_step(gram.plan.set_size) / at_once + (
+        0 if gram.is_whole else costs.entry[0] / 12 * gram.n_variables
+    )
 
 
 def _attempt_together(

@@ -5,15 +5,15 @@ updates the whole gradient. `docs/architecture.md` has the longer story, and a g
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from svm_xp.backends import Array, HostArray, to_host
+from svm_xp.backends import Array, Backend, DType, HostArray, fusable, to_host
 from svm_xp.backends.portable.smo import Blocks
 from svm_xp.gram.factory import full_matrix_if_due
 from svm_xp.solver import shrinking
-from svm_xp.solver.iterate import Iterate
+from svm_xp.solver.iterate import Iterate, Move, squared_length
 from svm_xp.solver.kkt import Slopes, Variables
 from svm_xp.solver.limits import Limits
 from svm_xp.solver.progress import Progress
@@ -30,15 +30,15 @@ MAX_STEPS_PER_VARIABLE = 25  # Bounds the time between two looks at the clock an
 
 
 class Moves(NamedTuple):
-    """What SMO made of a round's working sets. All but `beta` is on the host, where it arrives in one read."""
+    """What SMO made of a round's working sets. The host learns of it in one read."""
 
     beta: Array
-    positions: HostArray
-    changes: HostArray
+    move: Move
     gap_before: HostArray
     n_violators: HostArray
     n_free: HostArray
     steps: HostArray
+    moved: HostArray  # Whether any variable changed.
     kept: float = 1.0  # The share of their gains that several sets keep together.
 
 
@@ -49,14 +49,12 @@ def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: L
     while (problems := _unfinished(iterate, progress, problems, limits)).size:
         shape = schedule.next_shape(iterate.gram, progress.steps_left()[problems])
         sets = selector.select(problems, shape)
-        moves = _solve_blocks(iterate, progress, problems, sets, shape)
-        if shape.n_sets > 1:
-            moves = _shorten(iterate, problems, sets, shape, moves)
-        iterate.advance(problems, sets.positions, moves.beta, moves.positions, moves.changes)
+        beta, steps = _solve_blocks(iterate, progress, problems, sets, shape)
+        moves = _combine(iterate, problems, sets, shape, beta, steps)
+        iterate.advance(problems, sets.positions, moves.beta, moves.move)
 
-        selector.remember(problems, sets, moves.beta)
         schedule.record(shape, moves.n_violators, moves.n_free, moves.steps, moves.kept)
-        progress.record(problems, shape, moves.gap_before, moves.steps, moves.changes, iterate.gram)
+        progress.record(problems, shape, moves.gap_before, moves.steps, moves.moved, iterate.gram)
         _report(iterate, progress, float(moves.gap_before.max()), limits)
         if limits.deadline is None:  # Building the full matrix could overrun max_time.
             iterate.gram = full_matrix_if_due(iterate.gram, int(moves.n_violators.sum()))
@@ -72,52 +70,111 @@ def _unfinished(iterate: Iterate, progress: Progress, problems: HostArray, limit
     return problems[going_on[problems] & (not limits.expired())]
 
 
-def _solve_blocks(iterate: Iterate, progress: Progress, problems: HostArray, sets: WorkingSets, shape: Shape) -> Moves:
-    """Build each working set's block of the Gram matrix and run SMO on it, side by side."""
+def _solve_blocks(
+    iterate: Iterate, progress: Progress, problems: HostArray, sets: WorkingSets, shape: Shape
+) -> tuple[Array, Array]:
+    """Build each working set's block of the Gram matrix and run SMO on it, side by side. Return `beta` and the steps."""
     backend, xp, gram, (n_sets, size, _) = iterate.backend, iterate.backend.xp, iterate.gram, shape
     owners = problems.repeat(n_sets)
-    positions, *rest = (
+    positions, beta, gradient, lower, upper = (
         xp.reshape(a, (-1, size)) for a in (sets.positions, sets.beta, sets.gradient, sets.lower, sets.upper)
     )
-    variables = Variables(*rest)
-
     reduction = BLOCK_REDUCTION if len(problems) == 1 else BLOCK_REDUCTION_IN_BATCH
     if gram.is_whole:  # There is nothing outside it, so it goes as far as its own gradient can be trusted.
         reduction = min(reduction, 1000 * gram.rounding.entry_eps)
-    gaps = sets.gap[:, 0] if n_sets == 1 else Slopes.at(variables, iterate.n_groups, xp).gap(xp)
-    # A gap far beyond the first, as after a rough warm start, closes in a few steps and says little.
-    targets = reduction * xp.minimum(gaps, 2 * progress.first_gap)
-    targets = xp.maximum(targets, backend.array(GOAL_MARGIN * progress.goal[owners]))
-    max_steps = MAX_STEPS_PER_VARIABLE * max(size, 1000 // len(problems))
-    max_steps = backend.array(np.minimum(progress.steps_left()[owners] // n_sets, max_steps))
+    max_steps = np.minimum(
+        progress.steps_left()[owners] // n_sets, MAX_STEPS_PER_VARIABLE * max(size, 1000 // len(problems))
+    )
+    gradient, targets, max_steps = _prepared(
+        backend,
+        Variables(beta, gradient, lower, upper),
+        sets.gap if n_sets == 1 else None,
+        (progress.goal[owners], max_steps, reduction, 2 * progress.first_gap),
+        n_groups=iterate.n_groups,
+        dtype=gram.points.dtype,
+    )
 
     def solve(some: slice) -> tuple[Array, Array]:
         blocks = gram.blocks(iterate.views[owners[some]], positions[some, :])
-        beta, gradient, lower, upper = (array[some, :] for array in variables)
-        gradient = xp.astype(gradient, blocks.dtype, copy=False)
-        return backend.smo(
-            Blocks(blocks, gradient, beta, lower, upper, targets[some], max_steps[some], iterate.n_groups)
-        )
+        own = (array[some, :] for array in (gradient, beta, lower, upper))
+        return backend.smo(Blocks(blocks, *own, targets[some], max_steps[some], iterate.n_groups))
 
-    beta, steps = (xp.reshape(a, (len(problems), -1)) for a in backend.map_in_parts(solve, len(owners), size**2))
-    columns = sets.positions, beta - sets.beta, sets.gap, sets.n_violators, sets.n_free, steps
-    read = to_host(xp.concat([xp.astype(column, beta.dtype, copy=False) for column in columns], axis=1))
-    count = beta.shape[1]
-    positions, changes, facts = read[:, :count], read[:, count : 2 * count], read[:, 2 * count :].T
-    gap, n_violators, n_free, steps = *facts[:3], facts[3:].sum(axis=0).astype(np.int64)
-    return Moves(beta, positions.astype(np.int64), changes, gap, n_violators, n_free, steps)
+    new_beta, steps = backend.map_in_parts(solve, len(owners), size**2)
+    return xp.reshape(new_beta, (len(problems), -1)), xp.reshape(steps, (len(problems), -1))
 
 
-def _shorten(iterate: Iterate, problems: HostArray, sets: WorkingSets, shape: Shape, moves: Moves) -> Moves:
-    """Give each set of the one problem its step length."""
-    backend, xp, by_set = iterate.backend, iterate.backend.xp, (shape.n_sets, shape.size)
-    changes = moves.changes.reshape(by_set)
-    interactions = iterate.gram.interactions(int(iterate.views[problems[0]]), moves.positions.reshape(by_set), changes)
-    lengths, kept = step_lengths(np.vecdot(changes, to_host(sets.gradient).reshape(by_set)), interactions)
-    shortened = (changes * lengths[:, None]).reshape(1, -1)
-    beta = xp.minimum(xp.maximum(sets.beta + backend.array(shortened), sets.lower), sets.upper)
-    beta = xp.where(backend.array(lengths.repeat(shape.size) < 1), beta, moves.beta)  # A full step lands exactly.
-    return moves._replace(beta=beta, changes=shortened, kept=kept)
+@fusable
+def _prepared(
+    backend: Backend, variables: Variables, gaps: Array, limits: tuple[Any, ...], *, n_groups: int, dtype: DType
+) -> tuple[Array, Array, Array]:
+    """For each working set: its gradient in the entries' precision, the gap to solve it to, and its most steps."""
+    xp, (goals, max_steps, reduction, largest_gap) = backend.xp, limits
+    goals, gaps = backend.array(goals), Slopes.at(variables, n_groups, xp).gap(xp) if gaps is None else gaps[:, 0]
+    # A gap far beyond the first, as after a rough warm start, closes in a few steps and says little.
+    targets = xp.maximum(reduction * xp.minimum(gaps, largest_gap), GOAL_MARGIN * goals)
+    max_steps = xp.where(gaps > goals, backend.array(max_steps), 0)
+    return xp.astype(variables.gradient, dtype, copy=False), targets, max_steps
+
+
+def _combine(
+    iterate: Iterate, problems: HostArray, sets: WorkingSets, shape: Shape, beta: Array, steps: Array
+) -> Moves:
+    """Read what the sets did. If one problem has several, give each its step length."""
+    backend, xp, gram, views = iterate.backend, iterate.backend.xp, iterate.gram, iterate.views[problems]
+    changes, report = _report_of_round(backend, views, gram.noise, sets, beta, steps, with_changes=gram.reads_changes)
+    coupling = []
+    if shape.n_sets > 1:
+        positions, by_set, gradient = (xp.reshape(a, shape[:2]) for a in (sets.positions, changes, sets.gradient))
+        coupling = [_slopes(backend, by_set, gradient), gram.interactions(int(views[0]), positions, by_set)]
+    report, *coupling = backend.read(report, *coupling)
+
+    gap, length, n_violators, n_free, steps, moved = report[:, :6].T
+    positions, kept = sets.positions, 1.0
+    if gram.reads_changes:
+        positions, changes = report[:, 6 : 6 + beta.shape[1]].astype(np.int64), report[:, 6 + beta.shape[1] :]
+    if shape.n_sets > 1:
+        lengths, kept = step_lengths(*coupling)
+        if lengths.min() < 1:
+            arrays = (xp.reshape(a, shape[:2]) for a in (sets.beta, beta, sets.lower, sets.upper))
+            beta, changes = (xp.reshape(a, (1, -1)) for a in _shortened(backend, lengths, *arrays))
+            changes = to_host(changes) if gram.reads_changes else changes
+    return Moves(
+        beta, Move(positions, changes, length), gap, n_violators, n_free, steps.astype(np.int64), moved > 0, kept
+    )
+
+
+@fusable
+def _report_of_round(
+    backend: Backend,
+    views: HostArray,
+    noise: Array,
+    sets: WorkingSets,
+    beta: Array,
+    steps: Array,
+    *,
+    with_changes: bool,
+) -> tuple[Array, Array]:
+    """The changes, and all that the host must know as one array."""
+    xp, changes = backend.xp, beta - sets.beta
+    length = squared_length(backend, views, noise, sets.positions, changes)[:, None]
+    counts = xp.sum(steps, axis=1, keepdims=True), xp.any(changes != 0, axis=1, keepdims=True)
+    columns = sets.gap, length, sets.n_violators, sets.n_free, *counts, *(sets.positions, changes) * with_changes
+    return changes, xp.concat([xp.astype(column, beta.dtype, copy=False) for column in columns], axis=1)
+
+
+@fusable
+def _slopes(backend: Backend, changes: Array, gradient: Array) -> Array:
+    return backend.xp.vecdot(changes, gradient)
+
+
+@fusable
+def _shortened(
+    backend: Backend, lengths: HostArray, start: Array, end: Array, lower: Array, upper: Array
+) -> tuple[Array, Array]:
+    """`beta` and its changes, when each set goes only a share of its way. A full step lands exactly."""
+    xp, lengths = backend.xp, backend.array(lengths)[:, None]
+    beta = xp.where(lengths < 1, xp.minimum(xp.maximum(start + lengths * (end - start), lower), upper), end)
+    return beta, beta - start
 
 
 def _descend_shrunken(

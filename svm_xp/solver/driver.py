@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from svm_xp.backends import HostArray, to_host
+from svm_xp.backends import HostArray
 from svm_xp.gram import Gram
 from svm_xp.gram.factory import in_full_precision
 from svm_xp.solver.acceleration import break_even_effort
@@ -42,10 +42,8 @@ def solve(
         stopping.review(problems)
     progress.status[stopping.meets(tol * unit)] = Status.CONVERGED.value  # Even if a tighter tol was then missed.
 
-    beta, gradient, bounds = (
-        to_host(array).astype(np.float64, copy=False)
-        for array in (iterate.beta, iterate.gradient, stopping.verifier.bounds)
-    )
+    arrays = gram.backend.read(iterate.beta, iterate.gradient, stopping.verifier.bounds)
+    beta, gradient, bounds = (array.astype(np.float64, copy=False) for array in arrays)
     variables = Variables(beta, gradient, iterate.duals.lower, iterate.duals.upper)
     biases = final_biases(variables, duals.sums, progress.status == Status.CONVERGED.value)
     gaps = progress.gap, stopping.verifier.worst_gap

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from svm_xp.backends import Array, HostArray
+from svm_xp.backends import Array, Backend, HostArray
 from svm_xp.backends.portable.smo_rules import can_fall, can_rise, in_group
 
 
@@ -23,6 +23,9 @@ class Variables(NamedTuple):
     gradient: Array
     lower: Array
     upper: Array
+
+    def of(self, problems: HostArray, backend: Backend) -> "Variables":
+        return Variables(*(backend.rows(array, problems) for array in self))
 
 
 class Slopes(NamedTuple):

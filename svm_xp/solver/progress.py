@@ -43,7 +43,7 @@ class Progress:
         self.may_be_done = self.may_be_done or bool(self.effort.any())
 
     def record(
-        self, problems: HostArray, shape: Shape, gap_before: HostArray, steps: HostArray, changes: HostArray, gram: Gram
+        self, problems: HostArray, shape: Shape, gap_before: HostArray, steps: HostArray, moved: HostArray, gram: Gram
     ) -> None:
         costs = gram.backend.costs
         overhead = shape.n_sets * shape.size + int(costs.round / len(problems) / costs.of_step(shape.size))
@@ -51,5 +51,7 @@ class Progress:
         self.steps[problems] += steps
         self.effort[problems] += steps + overhead
         if shape.n_sets == 1:  # Several sets can all be optimal while the problem is not.
-            self.stood_still[problems] = ~changes.any(axis=1)
-        self.may_be_done = gram.is_whole or bool((gap_before < NEAR_GOAL * self.goal[problems]).any())
+            self.stood_still[problems] = ~moved
+        # Where reading the gap means a wait, the next round might as well find it. It takes no steps if it is done.
+        is_near = not costs.wait and bool((gap_before < NEAR_GOAL * self.goal[problems]).any())
+        self.may_be_done = gram.is_whole or is_near

@@ -12,6 +12,7 @@ BATCH_SHARE, CROWDED_BATCH_SHARE = 0.45, 0.7
 GROW_ABOVE, SHRINK_BELOW = 0.85, 0.55
 # With fewer pair steps for each variable than this, what is left to do lies between the sets.
 IDLE_BELOW_STEPS = 0.03
+ALWAYS, FIRST = True, 2
 
 
 class Shape(NamedTuple):
@@ -24,7 +25,7 @@ class Schedule:
     def __init__(self, index: IndexMap, n_problems: int) -> None:
         self.many_share_rows = n_problems >= 3 * index.n_views
         self.n_violators, self.n_free = index.n_variables, 0.0
-        self.n_sets, self.needs_one_set = 2, False
+        self.n_sets, self.needs_one_set = FIRST, False
 
     def next_shape(self, gram: Gram, steps_left: HostArray) -> Shape:
         largest = gram.plan.set_size
@@ -32,8 +33,10 @@ class Schedule:
             return Shape(1, largest)
         # Each step scans its whole set, so once few variables violate, a round takes little more than those.
         enough = min(int(ROOM_PER_VIOLATOR * self.n_violators + SPARE_ROOM), gram.n_variables)
-        # A batch is side by side already. And several sets gain little while one can hold all the free variables.
-        if len(steps_left) == 1 and self.n_free > largest and not self.needs_one_set:
+        # A batch is side by side already. And while one set can hold all the free variables, several only save time
+        # where they run at once.
+        is_worthwhile = self.n_free > largest or (gram.backend.costs.side_by_side > 1 and ALWAYS)
+        if len(steps_left) == 1 and is_worthwhile and not self.needs_one_set:
             n_sets = 1
             while 2 * n_sets <= min(self.n_sets, gram.plan.max_sets) and n_sets * largest < min(enough, steps_left[0]):
                 n_sets *= 2
@@ -56,6 +59,6 @@ class Schedule:
 
     def _one_set(self, gram: Gram, batch_share: float) -> int:
         largest = gram.plan.set_size
-        if not self.many_share_rows:
+        if not self.many_share_rows or gram.backend.costs.side_by_side > 1:
             return largest
         return min(largest, max(largest // 2, int(batch_share * gram.backend.costs.set_sizes[1])))

@@ -4,15 +4,12 @@ The active variables form a dual of their own. Its solution changes the others' 
 product, and the outer rounds then find any that should not have been set aside.
 """
 
-from functools import reduce
-
 import numpy as np
 
 from svm_xp.backends import HostArray, to_host
 from svm_xp.gram import Gram
 from svm_xp.gram.factory import restricted
-from svm_xp.solver.iterate import Iterate
-from svm_xp.solver.kkt import Slopes
+from svm_xp.solver.iterate import Iterate, Move, squared_length
 from svm_xp.solver.progress import Progress
 from svm_xp.solver.verification import reachable_gap
 from svm_xp.solver.working_set import Selector
@@ -30,7 +27,10 @@ REDUCTION = 0.01
 def is_due(gram: Gram, effort: HostArray, n_violators: HostArray) -> bool:
     if gram.is_whole or gram.index.n_views > 1:
         return False
-    if gram.plan.operator != "streamed" and effort.min() <= DUE_AFTER_EFFORT * len(gram.points):
+    costs = gram.backend.costs
+    if costs.side_by_side > 1 and len(gram.points) * costs.max_block * gram.kernel.entry_nanoseconds < 2 * costs.round:
+        return False  # Products cost little beside the rest of a round.
+    if gram.plan.stores_entries and effort.min() <= DUE_AFTER_EFFORT * len(gram.points):
         return False
     # The problems of a batch share one inner dual, and each brings violators of its own.
     return _size(n_violators.max() * len(effort) ** 0.5, gram) <= _largest_size(gram)
@@ -38,10 +38,9 @@ def is_due(gram: Gram, effort: HostArray, n_violators: HostArray) -> bool:
 
 def active_positions(iterate: Iterate, progress: Progress, problems: HostArray, selector: Selector) -> HostArray | None:
     """The variables that violate, or nearly, in any of the problems. None if they are too many."""
-    xp = iterate.backend.xp
-    slopes = Slopes.at(iterate.variables(problems), iterate.n_groups, xp)
-    progress.gap[problems] = to_host(slopes.gap(xp))
-    violation = to_host(xp.max(reduce(xp.maximum, selector.violations(problems, slopes)), axis=0))
+    survey = selector.survey(problems)
+    gaps, violations = iterate.backend.read(survey.gap, survey.violation)
+    progress.gap[problems], violation = gaps[:, 0], violations.max(axis=0)
     size = _size(int(np.count_nonzero(violation >= 0)), iterate.gram)
     if size > _largest_size(iterate.gram) or not (progress.gap > reachable_gap(iterate, progress))[problems].any():
         return None
@@ -70,8 +69,9 @@ def absorb(
     """Take over the inner dual's `beta` and counts."""
     backend, positions = iterate.backend, np.broadcast_to(positions, inner.beta.shape)
     places = backend.array(positions)
-    changes = to_host(inner.beta - backend.pick(iterate.beta, backend.array(problems[:, None]), places))
-    iterate.advance(problems, places, inner.beta, positions, changes)
+    changes = inner.beta - backend.pick(iterate.beta, backend.array(problems[:, None]), places)
+    length = squared_length(backend, iterate.views[problems], iterate.gram.noise, places, changes)
+    iterate.advance(problems, places, inner.beta, Move(positions, *backend.read(changes, length)))
     progress.steps[problems], progress.effort[problems] = own.steps, own.effort
     progress.may_be_done = True
 

@@ -9,10 +9,10 @@ from functools import reduce
 
 import numpy as np
 
-from svm_xp.backends import Array, HostArray, to_host
-from svm_xp.kernels.rounding import SAFETY, overflow_error
+from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
+from svm_xp.kernels.rounding import SAFETY, Rounding, overflow_error
 from svm_xp.solver.iterate import Iterate
-from svm_xp.solver.kkt import Slopes
+from svm_xp.solver.kkt import Slopes, Variables
 from svm_xp.solver.progress import Progress
 
 LIKELY_ERROR = 0.25  # What float32 usually makes, as a share of the modelled error.
@@ -43,88 +43,166 @@ class Verifier:
 
     def verify(self, problems: HostArray, *, recompute: bool) -> None:
         """Settle each problem's gap and `worst_gap`."""
-        iterate, progress, backend, xp = self.iterate, self.progress, self.backend, self.backend.xp
-        rows = iterate.gram.index.rows[iterate.views[problems]]
-        noise = backend.array(iterate.gram.embedding.noise[rows])
-        floor = self._account_for_movement(problems, noise)
-        sample = np.sort(to_host(floor[:, :: 1 + floor.shape[1] // 32]))
-        progress.rounding_floor[problems] = sample[:, sample.shape[1] // 2]
-        if not to_host(xp.all(xp.isfinite(iterate.gradient))):
-            raise overflow_error()
-        if recompute and not self.was_spot_checked:
-            self._recompute(problems, self._sample(problems, to_host(noise)), floor)
-            self.was_spot_checked = True
-
-        accepted = xp.maximum(backend.array(ACCEPTED_BOUND * progress.tol[problems, None]), floor)
-        while True:
-            slopes = Slopes.at(iterate.variables(problems), iterate.n_groups, xp)
-            bounds = self.safety * iterate.rows(iterate.error, problems)
-            if not (recompute and to_host(xp.any(bounds > accepted))):
+        iterate, progress, backend = self.iterate, self.progress, self.backend
+        accepted = ACCEPTED_BOUND * progress.tol[problems]
+        floor, largest_errors, excess = self._account_for_movement(problems, accepted)
+        while recompute and not (self.was_spot_checked and self.safety * excess <= 1):
+            errors = iterate.error, floor, self.safety
+            suspects = _suspects(backend, problems, iterate.all_variables, *errors, accepted, n_groups=iterate.n_groups)
+            suspects, beta = backend.read(suspects, iterate.beta)
+            beta = beta[problems].astype(np.float64, copy=False)
+            chosen = suspects if self.has_enough_samples or self._is_quick(suspects, beta) else _thinned(suspects)
+            if not self.was_spot_checked:
+                chosen, self.was_spot_checked = chosen | self._sample(problems, beta, largest_errors), True
+            if not chosen.any():
                 break
-            could_violate = reduce(xp.maximum, slopes.violations(slopes.midpoints(xp))) + bounds > 0
-            suspects = to_host(could_violate & (bounds > accepted))
-            if not suspects.any():
-                break
-            self._recompute(problems, suspects if self.has_enough_samples else _thinned(suspects), floor)
+            self._recompute(problems, beta, chosen, floor)
 
-        bounds = bounds + floor
-        self.bounds = iterate.with_rows(self.bounds, problems, bounds)
-        worst_gap = xp.maximum(Slopes.of([side + bounds for side in slopes.sides], xp).gap(xp), xp.min(floor, axis=1))
-        progress.gap[problems], self.worst_gap[problems] = to_host(slopes.gap(xp)), to_host(worst_gap)
+        errors = iterate.error, floor, self.safety
+        self.bounds, *gaps = _settled(
+            backend, problems, iterate.all_variables, *errors, self.bounds, n_groups=iterate.n_groups
+        )
+        progress.gap[problems], self.worst_gap[problems] = backend.read(*gaps)
 
-    def _account_for_movement(self, problems: HostArray, noise: Array) -> Array:
-        """Add the error of the moves since the last call. Return the error that even recomputing would leave."""
-        iterate, backend, xp = self.iterate, self.backend, self.backend.xp
-        beta, gradient = iterate.rows(iterate.beta, problems), iterate.rows(iterate.gradient, problems)
-        move = beta - iterate.rows(iterate.checked_beta, problems)
-        weighted = move * noise
-        # An entry has the same error in each small step of a long move, so the longer of the two lengths counts.
-        l2 = xp.sqrt(xp.maximum(xp.vecdot(weighted, weighted), backend.array(iterate.squared_path[problems])))
-        # Noise is at least size, so it stands in for that. Skipped entries err by at most the moves of one sign,
-        # which is half of `one_sided`, and the safety factor is never under a half.
-        one_sided = xp.sum(xp.abs(move), axis=1) + xp.abs(xp.sum(move, axis=1))
-        norms = l2, xp.sum(xp.abs(weighted), axis=1), one_sided
-        added = iterate.gram.rounding.error(noise, noise, *(norm[:, None] for norm in norms))
-        iterate.error = iterate.with_rows(iterate.error, problems, iterate.rows(iterate.error, problems) + added)
-        iterate.checked_beta = iterate.with_rows(iterate.checked_beta, problems, xp.asarray(beta, copy=True))
+    def _account_for_movement(self, problems: HostArray, accepted: HostArray) -> tuple[Array, HostArray, float]:
+        """Add the error of the moves since the last call.
+
+        Return the error that even recomputing would leave, each problem's largest error, and the largest multiple of
+        what is accepted.
+        """
+        iterate, backend, gram = self.iterate, self.backend, self.iterate.gram
+        sampled = np.arange(0, gram.n_variables, 1 + gram.n_variables // 32)[None]
+        arrays = iterate.beta, iterate.gradient, iterate.error, iterate.checked_beta
+        facts = iterate.views[problems], gram.noise, gram.rounding, iterate.squared_path[problems], accepted, sampled
+        iterate.error, iterate.checked_beta, floor, report = _accounted(backend, problems, *arrays, *facts)
         iterate.squared_path[problems] = 0
-        weighted = beta * noise
-        return backend.eps * (xp.sqrt(xp.vecdot(weighted, weighted))[:, None] * noise + xp.abs(gradient))
+        report = to_host(report)
+        if not report[:, 0].all():
+            raise overflow_error()
+        self.progress.rounding_floor[problems] = np.sort(report[:, 3:])[:, sampled.size // 2]
+        return floor, report[:, 1], float(report[:, 2].max())
 
-    def _sample(self, problems: HostArray, noise: HostArray) -> HostArray:
+    def _is_quick(self, suspects: HostArray, beta: HostArray) -> bool:
+        """Whether recomputing them all costs less than doing it in two stages would."""
+        n_entries = np.count_nonzero(suspects, axis=1) @ np.count_nonzero(beta, axis=1)
+        return bool(2 * n_entries * self.iterate.gram.kernel.entry_nanoseconds < self.backend.costs.round)
+
+    def _sample(self, problems: HostArray, beta: HostArray, largest_errors: HostArray) -> HostArray:
         """In the problems with the largest errors: the noisiest variables, and some support vectors."""
-        iterate, sample = self.iterate, np.zeros(noise.shape, bool)
-        largest = to_host(self.backend.xp.max(iterate.rows(iterate.error, problems), axis=1))
-        for row in np.argsort(-largest)[:SAMPLED_PROBLEMS]:
-            support = np.flatnonzero(to_host(iterate.beta[int(problems[row]), :]))
+        gram, sample = self.iterate.gram, np.zeros(beta.shape, bool)
+        for row in np.argsort(-largest_errors)[:SAMPLED_PROBLEMS]:
+            support, noise = (
+                np.flatnonzero(beta[row]),
+                gram.embedding.noise[gram.index.rows[self.iterate.views[problems[row]]]],
+            )
             sample[row, support[:: 1 + len(support) // SAMPLED_VARIABLES]] = True
-            sample[row, np.argpartition(noise[row], -min(4, noise.shape[1]))[-4:]] = True
+            sample[row, np.argpartition(noise, -min(4, len(noise)))[-4:]] = True
         return sample
 
-    def _recompute(self, problems: HostArray, chosen: HostArray, floor: Array) -> None:
-        """Replace the `chosen` entries of the gradient by exact ones, and learn from their errors."""
-        iterate, backend, xp = self.iterate, self.backend, self.backend.xp
-        views, involved = iterate.views[problems], chosen.any(axis=1)
-        beta = to_host(iterate.rows(iterate.beta, problems)).astype(np.float64, copy=False)
-
-        def exact_entries(view: int) -> HostArray:
-            rows = np.flatnonzero(involved & (views == view))  # Problems of one view share the kernel's entries.
-            positions = np.flatnonzero(chosen[rows].any(axis=0))
-            exact = iterate.duals.linear[np.ix_(problems[rows], positions)]
-            exact -= iterate.gram.exact_product(view, beta[rows], positions)
-            return np.stack(np.broadcast_arrays(rows[:, None], positions, exact)).reshape(3, -1)
-
-        rows, positions, exact = np.hstack(backend.map(exact_entries, np.unique(views[involved]).tolist()))
-        own, rows, positions = (
-            backend.array(a.astype(np.int64)) for a in (problems[rows.astype(int)], rows, positions)
+    def _recompute(self, problems: HostArray, beta: HostArray, chosen: HostArray, floor: Array) -> None:
+        """Make the `chosen` entries of the gradient exact, and learn from the errors that they had."""
+        iterate, backend = self.iterate, self.backend
+        rows, positions, sums = iterate.gram.exact_products(iterate.views[problems], beta, chosen)
+        places = np.stack([problems[rows], rows, positions], axis=1)
+        linear = iterate.duals.linear[problems[rows], positions]
+        iterate.gradient, iterate.error, found = _corrected(
+            backend, places, linear, sums, iterate.gradient, iterate.error, floor
         )
-        exact, modelled = backend.array(exact), backend.pick(iterate.error, own, positions)
-        found = xp.abs(exact - backend.pick(iterate.gradient, own, positions))
-        found = xp.where(modelled > 0, (found - SAFETY * backend.pick(floor, rows, positions)) / modelled, 0.0)
-        iterate.gradient = backend.put(iterate.gradient, own, positions, exact)
-        iterate.error = backend.put(iterate.error, own, positions, xp.zeros_like(exact))
-        self.worst_error = max(self.worst_error, float(to_host(xp.max(found))))
+        self.worst_error = max(self.worst_error, float(to_host(found).max()))
         self.has_enough_samples |= bool(np.count_nonzero(chosen) >= ENOUGH_TO_TRUST)
+
+
+@fusable
+def _accounted(
+    backend: Backend,
+    problems: HostArray,
+    all_beta: Array,
+    all_gradient: Array,
+    all_error: Array,
+    all_checked: Array,
+    views: HostArray,
+    all_noise: Array,
+    rounding: Rounding,
+    squared_path: HostArray,
+    accepted: HostArray,
+    sampled: HostArray,
+) -> tuple[Array, Array, Array, Array]:
+    xp, noise = backend.xp, backend.take(all_noise, views)
+    beta, gradient, error, checked = (
+        backend.rows(a, problems) for a in (all_beta, all_gradient, all_error, all_checked)
+    )
+    move = beta - checked
+    weighted = move * noise
+    # An entry has the same error in each small step of a long move, so the longer of the two lengths counts.
+    l2 = xp.sqrt(xp.maximum(xp.vecdot(weighted, weighted), backend.array(squared_path)))
+    # Noise is at least size, so it stands in for that. Skipped entries err by at most the moves of one sign,
+    # which is half of `one_sided`, and the safety factor is never under a half.
+    one_sided = xp.sum(xp.abs(move), axis=1) + xp.abs(xp.sum(move, axis=1))
+    norms = l2, xp.sum(xp.abs(weighted), axis=1), one_sided
+    error = error + rounding.error(noise, noise, *(norm[:, None] for norm in norms))
+    weighted = beta * noise
+    floor = backend.eps * (xp.sqrt(xp.vecdot(weighted, weighted))[:, None] * noise + xp.abs(gradient))
+
+    is_finite = xp.astype(xp.all(xp.isfinite(gradient), axis=1, keepdims=True), floor.dtype)
+    excess = error / xp.maximum(backend.array(accepted)[:, None], floor)
+    largest = [xp.max(array, axis=1, keepdims=True) for array in (error, excess)]
+    report = xp.concat(
+        [is_finite, *largest, backend.pick(floor, backend.each_row(floor), backend.array(sampled))], axis=1
+    )
+    all_error = backend.with_rows(all_error, problems, error)
+    return all_error, backend.with_rows(all_checked, problems, xp.asarray(beta, copy=True)), floor, report
+
+
+@fusable
+def _suspects(
+    backend: Backend,
+    problems: HostArray,
+    everyone: Variables,
+    all_error: Array,
+    floor: Array,
+    safety: float,
+    accepted: HostArray,
+    *,
+    n_groups: int,
+) -> Array:
+    """The variables whose error bound is too wide to accept, and could hide a violation."""
+    xp, bounds = backend.xp, safety * backend.rows(all_error, problems)
+    slopes = Slopes.at(everyone.of(problems, backend), n_groups, xp)
+    could_violate = reduce(xp.maximum, slopes.violations(slopes.midpoints(xp))) + bounds > 0
+    return could_violate & (bounds > xp.maximum(backend.array(accepted)[:, None], floor))
+
+
+@fusable
+def _corrected(
+    backend: Backend, places: HostArray, linear: HostArray, sums: Array, gradient: Array, error: Array, floor: Array
+) -> tuple[Array, Array, Array]:
+    """Put exact entries in place. Return the gradient and errors, and each error found as a multiple of its model."""
+    xp, places = backend.xp, backend.array(places)
+    problems, rows, positions = places[:, 0], places[:, 1], places[:, 2]
+    exact, modelled = backend.array(linear) - sums, backend.pick(error, problems, positions)
+    found = xp.abs(exact - backend.pick(gradient, problems, positions))
+    found = xp.where(modelled > 0, (found - SAFETY * backend.pick(floor, rows, positions)) / modelled, 0.0)
+    gradient = backend.put(gradient, problems, positions, exact)
+    return gradient, backend.put(error, problems, positions, xp.zeros_like(exact)), found
+
+
+@fusable
+def _settled(
+    backend: Backend,
+    problems: HostArray,
+    everyone: Variables,
+    all_error: Array,
+    floor: Array,
+    safety: float,
+    all_bounds: Array,
+    *,
+    n_groups: int,
+) -> tuple[Array, Array, Array]:
+    """All the error bounds, then each problem's gap, and the most that it can be."""
+    xp, bounds = backend.xp, safety * backend.rows(all_error, problems) + floor
+    slopes = Slopes.at(everyone.of(problems, backend), n_groups, xp)
+    worst_gap = xp.maximum(Slopes.of([side + bounds for side in slopes.sides], xp).gap(xp), xp.min(floor, axis=1))
+    return backend.with_rows(all_bounds, problems, bounds), slopes.gap(xp), worst_gap
 
 
 def _thinned(suspects: HostArray) -> HostArray:

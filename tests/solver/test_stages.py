@@ -11,7 +11,7 @@ import svm_xp
 from svm_xp.backends import backend_of, to_host
 from svm_xp.gram import IndexMap, Plan, Source, make_gram
 from svm_xp.kernels import KernelSpec
-from svm_xp.kernels.places import order_by_place
+from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.problems.formulations import CClassification, NuClassification, OneClass
 from svm_xp.runtime.budget import Budget
 from svm_xp.solver import Limits, Status, decomposition, solve
@@ -85,7 +85,6 @@ def test_selection(library, formulation, shape, rng):
         selector, gradient = Selector(iterate), to_host(iterate.gradient)
         for _ in "without a last round", "with one":
             sets = selector.select(ONE, shape)
-            selector.remember(ONE, sets, sets.beta)
             [positions] = to_host(sets.positions)
             assert len(set(positions)) == shape.n_sets * shape.size
             assert_array_equal(to_host(sets.beta), beta[:, positions])
@@ -126,8 +125,8 @@ def test_without_free_variables_the_bias_is_the_middle_of_its_range(beta, bias):
 )
 def test_several_sets_reach_the_optimum(library, monkeypatch, formulation, plan):
     monkeypatch.setattr("svm_xp.solver.driver.break_even_effort", lambda _: 2**60)  # No interior point.
-    shorten, shapes = decomposition._shorten, []
-    monkeypatch.setattr(decomposition, "_shorten", lambda *a: shapes.append(a[3]) or shorten(*a))
+    combine, shapes = decomposition._combine, []
+    monkeypatch.setattr(decomposition, "_combine", lambda *a: shapes.append(a[3]) or combine(*a))
     X, signs = islands(np.random.default_rng(0), 400 if library.is_compiled else 120)
     with library.backend.running(2):
         duals, gram, limits = set_up(library.backend, formulation, X, signs, plan)
@@ -144,8 +143,8 @@ def test_rows_are_ordered_by_place_only_where_tiles_are_negligible():
     narrow, wide = (
         KernelSpec("rbf", g, 3, 0).bind(backend, X, rows, training=True, zero_sum=True) for g in (0.5, 1e-3)
     )
-    order = order_by_place(narrow, X, rows)
-    assert order_by_place(wide, X, rows) is None
+    order = order_by_place(X, rows)
+    assert skippable_share(narrow, X, rows) > 0.5 and skippable_share(wide, X, rows) == 0
     assert sorted(order) == rows.tolist() and np.median(X[order, 0].reshape(-1, 100).std(axis=1)) < 2
 
 

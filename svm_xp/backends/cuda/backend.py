@@ -1,10 +1,9 @@
-"""CuPy on one GPU, with and without the compiled pair-step loop."""
+"""CuPy on one GPU, in its own array calls. `compiled` adds this package's kernels."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -13,10 +12,7 @@ import numpy as np
 
 from svm_xp.backends import costs
 from svm_xp.backends.portable.backend import Array, AssigningBackend, DType, to_host
-from svm_xp.backends.portable.smo import Blocks, curvature_floors
 
-WARP = 32
-MAX_BLOCK = costs.CUDA.max_block  # The kernel has a thread for each variable.
 # The largest is so large that launching a kernel costs little beside running it.
 MIN_TILE_ENTRIES, MAX_TILE_ENTRIES = 2**17, 2**26
 # A float64 tile takes at most this share of the free memory, since several temporaries of its size go with it.
@@ -49,7 +45,7 @@ def cuda_device(name: str) -> int:
 class CudaBackend(AssigningBackend):
     """All work goes to CuPy's current stream."""
 
-    costs = replace(costs.CUDA, step=(50 * costs.CUDA.call, 0))  # A portable pair step is about fifty calls.
+    costs = costs.CUPY
     has_own_memory = True
 
     def __init__(self, index: int) -> None:
@@ -113,22 +109,3 @@ class CudaBackend(AssigningBackend):
     def sparse_matrix(self, matrix: Any) -> Any:
         with self.cupy.cuda.Device(self.device.id):
             return import_module("cupyx.scipy.sparse").csr_matrix(matrix)
-
-
-class CompiledCudaBackend(CudaBackend):
-    costs = costs.CUDA
-
-    def smo(self, blocks: Blocks) -> tuple[Array, Array]:
-        kernel = import_module("svm_xp.backends.cuda.smo").kernel_for(blocks.gram.dtype.type)
-        grid, block, arguments = launch_arguments(blocks, self.cupy)
-        kernel(grid, block, arguments)
-        return arguments[2].reshape(blocks.beta.shape), arguments[-1]
-
-
-def launch_arguments(blocks: Blocks, xp: Any) -> tuple[tuple[int], tuple[int], tuple[Any, ...]]:
-    """One block of threads for each problem. The kernel overwrites its `beta` and `steps`."""
-    n_problems, size = blocks.beta.shape
-    arrays = [array.ravel() for array in blocks._replace(beta=blocks.beta.copy())[:-1]]
-    eps, tiny = map(blocks.gram.dtype.type, curvature_floors(np, blocks.gram.dtype))
-    scalars = np.int32(blocks.n_groups), np.int32(size), eps, tiny
-    return (n_problems,), (-(-size // WARP) * WARP,), (*arrays, *scalars, xp.zeros(n_problems, np.int64))

@@ -40,7 +40,7 @@ class CompiledCpuBackend(CpuBackend):
         self.loops.distances_into(np.ascontiguousarray(left), np.ascontiguousarray(right), power == 2, out)
 
     def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
-        parts = [(m.data, m.indices, m.indptr, offsets, rows) for m, offsets, rows in (left, right)]
+        parts = [(m.data, m.indices, m.indptr, offsets, rows) for m, offsets, rows, _ in (left, right)]
         self.loops.sparse_product_into(*parts, max(left.matrix.shape[1], right.matrix.shape[1]), out)
 
     def fused_sums(self, targets: Any, sources: Any, weights: Array, degree: int | None, negligible: float) -> Array:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from functools import wraps
+from typing import Any, TypeAlias, TypeVar, cast
 
 import array_api_compat as compat
 import numpy as np
 
 from svm_xp.backends import costs
+from svm_xp.backends.formula import Gatherer
 from svm_xp.backends.portable.smo import Blocks
 from svm_xp.backends.portable.smo import smo as portable_smo
 from svm_xp.backends.sparse_rows import SparseRows
@@ -19,12 +21,13 @@ HostArray: TypeAlias = np.ndarray[Any, Any]  # Bookkeeping, always in NumPy.
 DType: TypeAlias = Any
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 PROBE_SIZE = 64  # A matrix product this large is sent to tensor cores, where those are allowed.
 
 
 def to_host(array: Array) -> HostArray:
-    """The array in NumPy. Every wait for a device goes through here."""
+    """The array in NumPy. Every wait for a device goes through here, or through `Backend.read`."""
     if isinstance(array, np.ndarray | np.generic):
         return np.asarray(array)
     if compat.is_cupy_array(array):
@@ -41,11 +44,26 @@ def plain_tensor(tensor: Array) -> Array:
     return tensor.float() if str(tensor.dtype).startswith(("torch.bfloat", "torch.float8")) else tensor
 
 
+def fusable(function: Function) -> Function:
+    """Mark array code that a backend may run as one kernel. It is called with the backend first.
+
+    It must treat each row of its arrays apart from the others, and the next argument must have all the rows. It may not
+    branch on the positional arguments' values or sizes, only on keyword ones, and may not change a host array.
+    """
+
+    @wraps(function)
+    def run(backend: "Backend", *arguments: Any, **options: Any) -> Any:
+        return backend.run_fusable(function, arguments, options)
+
+    return cast(Function, run)
+
+
 class Backend:
     """An array library and one of its devices. It holds no state, so calls can share it."""
 
     costs = costs.PORTABLE
     fused_shape = 0, 0  # The most non-zeros in a row, and the most columns, for `fused_sums`.
+    gatherer: Gatherer | None = None
     has_own_memory = False  # Whether arrays are in a device's memory, apart from the host's.
 
     def __init__(self, xp: Any, device: Any) -> None:
@@ -98,6 +116,9 @@ class Backend:
         )
         return results[0] if len(results) == 1 else [self.xp.concat(arrays) for arrays in zip(*results, strict=True)]
 
+    def run_fusable(self, function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+        return function(self, *arguments, **options)
+
     def stop_if_abandoned(self) -> None:
         """Called between the tiles of a long item of `map`, to end it if another item has failed."""
 
@@ -114,7 +135,7 @@ class Backend:
 
     def has_true_float32(self) -> bool:
         """Whether float32 matrix products keep all their digits. A setting such as TF32 can end that at any time."""
-        ones = self.xp.full((PROBE_SIZE, PROBE_SIZE), 1 + 2**-16, dtype=self.xp.float32, device=self.device)
+        ones = self.array(np.full((PROBE_SIZE, PROBE_SIZE), 1 + 2**-16, np.float32), self.xp.float32)
         product = self.empty(ones.shape, ones.dtype)
         self.matmul_into(ones, ones, product)
         return abs(float(to_host(product[0, 0])) / PROBE_SIZE - (1 + 2**-15)) < 2**-18
@@ -131,6 +152,10 @@ class Backend:
             dtype = self.real
         return xp.asarray(np.array(values, order="C"), dtype=dtype, device=self.device)
 
+    def read(self, *arrays: Array) -> list[HostArray]:
+        """The arrays in NumPy, with as few waits as the device allows."""
+        return [to_host(array) for array in arrays]
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.xp.empty(shape, dtype=dtype, device=self.device)
 
@@ -146,6 +171,15 @@ class Backend:
         xp = self.xp
         taken = xp.take(array, xp.reshape(self.array(rows), (-1,)), axis=0)
         return xp.reshape(taken, (*rows.shape, *array.shape[1:]))
+
+    def rows(self, matrix: Array, rows: HostArray) -> Array:
+        """`matrix[rows]`, for distinct rows in order. It may be a view."""
+        first, last = int(rows[0]), int(rows[-1])
+        return matrix[first : last + 1, :] if last - first + 1 == len(rows) else self.take(matrix, rows)
+
+    def with_rows(self, matrix: Array, rows: HostArray, values: Array) -> Array:
+        """`put_rows` for rows in order. It may return `values` itself."""
+        return values if len(rows) == matrix.shape[0] else self.put_rows(matrix, rows, values)
 
     def pick(self, matrix: Array, rows: Array, columns: Array) -> Array:
         """`matrix[rows, columns]`, for index arrays that broadcast."""
@@ -173,6 +207,27 @@ class Backend:
         """The columns of the `k` largest scores in each row, in any order."""
         return self.xp.argsort(scores, axis=1)[:, -k:]
 
+    def halve_by_place(self, coordinates: Array, parts: Array, stride: int, start: Array) -> Array:
+        """Cut each row of `parts`, which names rows of `coordinates`, into two rows across its longest direction.
+
+        That direction is found only roughly: by a step of the power method on every `stride`th row, from weights `start`.
+        """
+        xp = self.xp
+        sample = self.take(coordinates, parts[:, ::stride])
+        sample = sample - xp.mean(sample, axis=1, keepdims=True)
+        direction = sample.mT @ xp.astype(start[:, None], sample.dtype)
+        along = self.take(coordinates, parts) @ (sample.mT @ (sample @ direction))
+        order = xp.argsort(along[:, :, 0], axis=1, stable=False)
+        return xp.reshape(self.pick(parts, self.each_row(parts), order), (-1, parts.shape[1] // 2))
+
+    def finite_flags(self, matrix: Array) -> Array:
+        """Some booleans, which are all true if all the entries are finite."""
+        return self.xp.all(self.xp.isfinite(matrix))
+
+    def sparse_rows(self, matrix: Any, offsets: HostArray) -> SparseRows:
+        """All the rows of a CSR matrix, which this may reorder within each row."""
+        return SparseRows(matrix, offsets, np.arange(matrix.shape[0]))
+
     def densify(self, matrix: Any, dtype: DType) -> Array:
         """A small SciPy sparse matrix as a dense array on the device."""
         return self.array(matrix.toarray(), dtype)
@@ -185,6 +240,14 @@ class Backend:
 
     def matmul_into(self, left: Array, right: Array, out: Array) -> None:
         out[...] = left @ right
+
+    def product_into(self, left: Array, right: Array, out: Array) -> None:
+        """`out = left @ right.mT`, for kernel entries. In float32 it may err by `product_error`."""
+        self.matmul_into(left, right.mT, out)
+
+    def product_error(self, width: float) -> float:
+        """The error of `product_into` on rows so wide, as a multiple of what plain float32 makes."""
+        return 1.0
 
     def apply(self, name: str, tile: Array) -> None:
         """Replace each entry by the Array API's elementwise function `name` of it."""

@@ -1,0 +1,119 @@
+"""The Gram operator for a GPU: each call is one kernel for all the problems, and the host never learns the rows."""
+
+import numpy as np
+
+from svm_xp.backends import Array, Backend, HostArray, fusable
+from svm_xp.backends.formula import Chosen, Formula
+from svm_xp.gram.index_map import IndexMap
+from svm_xp.gram.operator import Gram, Source, at_positions, mixed_order
+from svm_xp.gram.plan import Plan, is_stored_already
+from svm_xp.kernels.formulas import MAX_TASK_NANOSECONDS, Embedding, FeatureKernel
+from svm_xp.runtime.budget import Budget
+from svm_xp.runtime.spans import spans
+
+SLOWEST_FLOAT64 = 200  # How many times longer than modelled an exact entry takes on a small card.
+
+
+class GatheredGram(Gram):
+    """Entries come from the points, or from the whole matrix if the caller gave it or the plan has room for it."""
+
+    reads_changes = False
+
+    def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
+        super().__init__(source, embedding, index, budget, plan)
+        backend, kernel, points = self.backend, self.kernel, self.points
+        assert backend.gatherer is not None
+        self._gatherer, self._rows = backend.gatherer, self._device_rows
+        self._formula: Formula | None = None
+        if is_stored_already(kernel, points):
+            self._data, self._rows = points.source, backend.array(points.rows[index.rows])
+        elif isinstance(kernel, FeatureKernel) and not plan.cache_rows:
+            self._data, self._formula = points.packed, kernel.formula(points, points)
+        else:
+            self._data = backend.empty((len(points), len(points)), points.dtype)
+            self.held_bytes = len(points) * self.row_bytes
+            for rows in spans(len(points), 4 * backend.tile_entries // len(points)):
+                kernel.fill(points.span(rows), points, self._data[rows])
+
+    def free_memory(self) -> None:
+        del self._data
+
+    def blocks(self, views: HostArray, positions: Array) -> Array:
+        side = self._chosen(views, positions)
+        out = self.backend.empty((*positions.shape, positions.shape[1]), self.points.dtype)
+        self._gatherer.entries_into(self._formula, side, side, out)
+        return out
+
+    def product(self, views: HostArray, positions: Array, changes: Array) -> Array:
+        backend, copies = self.backend, self.index.copies
+        targets = self._rows[:, : self.n_variables // copies]
+        targets = Chosen(self._data, targets if self.index.n_views == 1 else _of_views(backend, views, targets))
+        sums = self._gatherer.sums(self._formula, self._chosen(views, positions), targets, backend.array(changes))
+        return sums if copies == 1 else _twice(backend, sums)
+
+    def interactions(self, view: int, positions: Array, changes: Array) -> Array:
+        n_sets, size = changes.shape
+        sources = self._chosen(np.full(n_sets, view), positions)
+        sums = self._gatherer.sums(self._formula, sources, sources._replace(rows=sources.rows.reshape(1, -1)), changes)
+        others = np.tile(np.arange(n_sets), n_sets)
+        return _dots(self.backend, others, changes, sums.reshape(-1, size)).reshape(n_sets, n_sets)
+
+    def exact_products(
+        self, views: HostArray, beta: HostArray, chosen: HostArray
+    ) -> tuple[HostArray, HostArray, Array]:
+        backend, kernel = self.backend, self.kernel
+        involved = np.flatnonzero(chosen.any(axis=1))
+        rows, beta, chosen = self.index.rows[views[involved]], beta[involved], chosen[involved]
+        (positions, is_listed), (support, has_weight) = _listed(chosen), _listed(beta != 0)
+        mixed = mixed_order(support.shape[1])
+        weights = backend.array((np.take_along_axis(beta, support, axis=1) * has_weight)[:, mixed])
+        sources, targets = (np.take_along_axis(rows, places, axis=1) for places in (support[:, mixed], positions))
+
+        is_needed = np.zeros(len(self.points), bool)
+        is_needed[sources] = is_needed[targets] = True
+        points = self.precise_points(np.flatnonzero(is_needed))
+        place = np.cumsum(is_needed) - 1
+        if isinstance(kernel, FeatureKernel):
+            data, formula = points.packed, kernel.formula(points, points)
+        else:
+            data, formula, place = self._data, None, self.points.rows
+        left = Chosen(data, backend.array(place[sources]))
+        longest = int(MAX_TASK_NANOSECONDS / SLOWEST_FLOAT64 / kernel.entry_nanoseconds) // max(1, sources.size)
+        parts = [
+            self._gatherer.sums(formula, left, Chosen(data, backend.array(place[targets[:, part]])), weights)
+            for part in spans(targets.shape[1], max(longest, 2**15))
+        ]
+        sums = (parts[0] if len(parts) == 1 else backend.xp.concat(parts, axis=1)).reshape(-1)
+        problems = np.broadcast_to(involved[:, None], positions.shape)[is_listed]
+        return (
+            problems,
+            positions[is_listed],
+            sums if is_listed.all() else backend.take(sums, np.flatnonzero(is_listed)),
+        )
+
+    def _chosen(self, views: HostArray, positions: Array) -> Chosen:
+        return Chosen(self._data, at_positions(self.backend, views, self._rows, positions))
+
+
+def _listed(marked: HostArray) -> tuple[HostArray, HostArray]:
+    """The marked positions of each row, padded to one length, and which of them are not padding."""
+    counts = np.count_nonzero(marked, axis=1)
+    is_listed = np.arange(counts.max()) < counts[:, None]
+    positions = np.zeros(is_listed.shape, np.int64)
+    positions[is_listed] = np.flatnonzero(marked) % marked.shape[1]
+    return positions, is_listed
+
+
+@fusable
+def _of_views(backend: Backend, views: HostArray, table: Array) -> Array:
+    return backend.take(table, views)
+
+
+@fusable
+def _twice(backend: Backend, sums: Array) -> Array:
+    return backend.xp.concat([sums, sums], axis=1)
+
+
+@fusable
+def _dots(backend: Backend, rows: HostArray, changes: Array, sums: Array) -> Array:
+    return backend.xp.vecdot(backend.take(changes, rows), sums)
