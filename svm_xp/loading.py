@@ -37,7 +37,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             check_format(header)
             state = archive.decode(header, read_array)
             estimator = ESTIMATORS[state["estimator"]](**state["params"])
-            estimator._restore(state["fitted"])
+            estimator.__setstate__({"format": state["format"], "params": {}, "fitted": dict(state["fitted"])})
         except (ModelFileError, MemoryError):
             raise
         except Exception as error:

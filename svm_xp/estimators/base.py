@@ -1,6 +1,5 @@
 """What the five estimators share: the course of a fit, fitted attributes, and evaluation."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,31 +8,24 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse as sp
 from sklearn import get_config
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from svm_xp.backends import Array, Backend, HostArray, backend_of, holder_of_queries, select_backend, to_host
 from svm_xp.backends.cuda.backend import NoGpuError
-from svm_xp.estimators import validation
-from svm_xp.estimators.gamma import resolve_gamma
+from svm_xp.estimators import fitting, validation
 from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of, wants_probabilities
 from svm_xp.estimators.reporting import progress_bar, warn_unless_converged
-from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.samples import check_finite, count_samples, take_samples
 from svm_xp.problems.calibration import N_FOLDS, Folds
 from svm_xp.problems.formulations import Formulation
 from svm_xp.problems.model import Model
 from svm_xp.problems.predictor import Predictor
 from svm_xp.problems.scheme import Scheme
-from svm_xp.problems.trainer import Data, Trainer
-from svm_xp.problems.training import fit_path
-from svm_xp.runtime.budget import Budget
-from svm_xp.solver import Limits
+from svm_xp.problems.trainer import Data
 from svm_xp.storage import export, model_state
 from svm_xp.storage.storable import Storable
-
-NO_STEP_LIMIT = 2**62
 
 
 class BaseSVM(Storable, BaseEstimator, ABC):
@@ -75,21 +67,14 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         check_parameters(self)
-        home = backend_of(X)
-        backend = self._backend(home)
-        limits = self._limits(backend)
-        with backend.running(self.n_threads):
-            data = self._checked_data(X, y, sample_weight, backend, home)
-            spec = self._kernel_spec(data)
-            weights, formulation = self._weighted(data).weights, self._formulation()
-            folds = self._calibration_folds(data, np.arange(len(weights)), weights)
+        with fitting.checked(self, X, y, sample_weight) as (data, limits):
+            spec, earlier = fitting.kernel_spec(self, data), self._earlier_model(data)
             with progress_bar(self, data.scheme.n_machines * (1 + N_FOLDS * wants_probabilities(self))) as bar:
-                trainer = Trainer(data, spec, formulation, limits, weights[None], bar)
-                [[fit]] = fit_path(trainer, [formulation], self.tol, [folds], self._earlier_model(data))
+                [[fit]] = fitting.fit_grid([(self, None)], [{}], data, spec, limits, bar, earlier)
                 model = fit.model()
                 if bar is not None:
                     bar.finish(model.gap.max(), len(model.support))
-            self._adopt(model, home)
+            self._adopt(model, data.home)
         warn_unless_converged(model.status, model.gap, self.tol)
 
     # The steps of a fit
@@ -112,14 +97,6 @@ class BaseSVM(Storable, BaseEstimator, ABC):
     def _backend(self, home: Backend) -> Backend:
         return select_backend(home, self.device)
 
-    def _limits(self, backend: Backend) -> Limits:
-        return Limits(
-            Budget.of(backend, None if isinstance(self.cache_size, str) else float(self.cache_size) * 2**20),
-            NO_STEP_LIMIT if self.max_iter == -1 else min(int(self.max_iter), NO_STEP_LIMIT),
-            bool(self.shrinking),
-            None if self.max_time is None else time.monotonic() + self.max_time,
-        )
-
     def _checked_data(self, X: Any, y: Any, sample_weight: Any, backend: Backend, home: Backend) -> Data:
         checked = validation.checked_features(X, backend, self, self.kernel)
         if not callable(self.kernel):
@@ -140,10 +117,6 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         labels, targets, scheme = self._checked_targets(y, self.shape_fit_)
         weights = validation.checked_weights(sample_weight, n_samples)
         return Data(checked, labels, targets, weights, scheme, backend, home)
-
-    def _kernel_spec(self, data: Data) -> KernelSpec:
-        gamma = resolve_gamma(self.gamma, self.kernel, data.X, data.weights, data.backend)
-        return KernelSpec(self.kernel, gamma, int(self.degree), float(self.coef0))
 
     def _earlier_model(self, data: Data) -> Model | None:
         """The last model, if its support vectors are still in place. Any start gives a right answer."""
@@ -215,13 +188,6 @@ class BaseSVM(Storable, BaseEstimator, ABC):
                 validate_data(self, X, "no_validation", reset=False, skip_check_array=True)
             yield self._predictors[key], checked
 
-    def _for_scorers(self, model: Model | None = None, known_sums: Array = None) -> Self:
-        """A copy, fitted with `model`, whose results are on the host: scikit-learn's metrics need that."""
-        twin = object.__new__(type(self))
-        twin.__dict__ = {**vars(self), "_results_on_host": True, "_known_sums": known_sums}
-        twin._adopt(model or self._model, backend_of(None))
-        return twin
-
     def _results_backend(self, predictor: Predictor) -> Backend:
         return backend_of(None) if self._results_on_host else predictor.home
 
@@ -249,10 +215,12 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         return export.to_sklearn(self, self._model)
 
     def _fitted_state(self) -> dict[str, Any]:
-        return model_state.describe(self, self._model)
+        return model_state.describe(self, self._model, vars(self).get("_classes"))
 
     def _restore(self, fitted: dict[str, Any]) -> None:
-        self._adopt(model_state.restore(self, fitted), backend_of(None))
+        model, attributes = model_state.restore(fitted, is_classifier(self))
+        self.__dict__.update(attributes if fitted["classes"] is None else attributes | {"_classes": fitted["classes"]})
+        self._adopt(model, backend_of(None))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)

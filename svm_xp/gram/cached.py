@@ -6,9 +6,9 @@ import numpy as np
 
 from svm_xp.backends import Array
 from svm_xp.gram.index_map import IndexMap
-from svm_xp.gram.operator import Source
 from svm_xp.gram.plan import Plan
 from svm_xp.gram.row_cache import RowCache
+from svm_xp.gram.source import Source
 from svm_xp.gram.streamed import StreamedGram, Update
 from svm_xp.kernels.formulas import Embedding
 from svm_xp.runtime.budget import Budget

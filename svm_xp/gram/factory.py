@@ -6,8 +6,9 @@ from svm_xp.gram.cached import CachedGram
 from svm_xp.gram.gathered import GatheredGram
 from svm_xp.gram.index_map import IndexMap
 from svm_xp.gram.matrix import MatrixGram
-from svm_xp.gram.operator import Gram, Source
+from svm_xp.gram.operator import Gram
 from svm_xp.gram.plan import Plan, fits_whole, gains_from_float32, make_plan, matrix_plan
+from svm_xp.gram.source import Source
 from svm_xp.gram.streamed import StreamedGram
 from svm_xp.gram.whole import WholeGram
 from svm_xp.kernels import LinearKernel
@@ -40,11 +41,7 @@ def make_gram(source: Source, index: IndexMap, budget: Budget, *, whole: bool, p
     if quick and not embedding.suits_float32():
         embedding = source.embed(backend.real)
     return _build(
-        source,
-        embedding,
-        index,
-        budget,
-        plan or make_plan(kernel, embedding, index, budget, whole=whole, skippable_share=source.skippable_share),
+        source, embedding, index, budget, plan or make_plan(source, embedding.points, index, budget, whole=whole)
     )
 
 
@@ -53,9 +50,9 @@ def in_full_precision(gram: Gram) -> Gram:
     if gram.is_precise:
         return gram
     gram.free_memory()
-    embedding = gram.source.embed(gram.backend.real)
-    plan = make_plan(gram.kernel, embedding, gram.index, gram.budget, whole=gram.is_whole, skippable_share=0)
-    return _build(gram.source, embedding, gram.index, gram.budget, plan)
+    source, embedding = gram.source._replace(skippable_share=0.0), gram.source.embed(gram.backend.real)
+    plan = make_plan(source, embedding.points, gram.index, gram.budget, whole=gram.is_whole)
+    return _build(source, embedding, gram.index, gram.budget, plan)
 
 
 def full_matrix_if_due(gram: Gram, n_violators: int) -> Gram:
@@ -77,17 +74,9 @@ def restricted(gram: Gram, positions: np.ndarray) -> Gram:
     """The operator for some variables of the only view, in what `gram` leaves of the budget."""
     rows, budget = gram.index.rows[0, positions], gram.budget.less(gram.held_bytes)
     embedding, index = gram.embedding.take(rows), IndexMap.identity(len(rows))
-    whole = fits_whole(gram.kernel, len(rows), budget)
-    plan = make_plan(
-        gram.kernel,
-        embedding,
-        index,
-        budget,
-        whole=whole,
-        skippable_share=gram.source.skippable_share,
-        outer_rows=len(gram.points),
-    )
-    return _build(gram.source.take(rows), embedding, index, budget, plan)
+    source, whole = gram.source.take(rows), fits_whole(gram.kernel, len(rows), budget)
+    plan = make_plan(source, embedding.points, index, budget, whole=whole, outer_rows=len(gram.points))
+    return _build(source, embedding, index, budget, plan)
 
 
 def _build(source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> Gram:

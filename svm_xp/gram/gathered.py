@@ -5,8 +5,9 @@ import numpy as np
 from svm_xp.backends import Array, Backend, HostArray, fusable
 from svm_xp.backends.formula import Chosen, Formula
 from svm_xp.gram.index_map import IndexMap
-from svm_xp.gram.operator import Gram, Source, at_positions, mixed_order
+from svm_xp.gram.operator import Gram, at_positions, mixed_order
 from svm_xp.gram.plan import Plan, is_stored_already
+from svm_xp.gram.source import Source
 from svm_xp.kernels.formulas import MAX_TASK_NANOSECONDS, Embedding, FeatureKernel
 from svm_xp.runtime.budget import Budget
 from svm_xp.runtime.spans import spans

@@ -5,8 +5,9 @@ import numpy as np
 from svm_xp.backends import Array, HostArray
 from svm_xp.gram.blocks import build_blocks
 from svm_xp.gram.index_map import IndexMap, sum_by_row
-from svm_xp.gram.operator import Gram, Source
+from svm_xp.gram.operator import Gram
 from svm_xp.gram.plan import Plan
+from svm_xp.gram.source import Source
 from svm_xp.kernels.formulas import Embedding
 from svm_xp.kernels.points import IndexPoints
 from svm_xp.kernels.supplied import PrecomputedKernel

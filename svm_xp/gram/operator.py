@@ -1,36 +1,21 @@
 """What every Gram operator offers: blocks, a product, and an exact product."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from svm_xp.backends import Array, DType, Backend, HostArray, fusable, to_host
+from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
 from svm_xp.gram.blocks import build_blocks
 from svm_xp.gram.index_map import IndexMap, sum_by_row
 from svm_xp.gram.plan import Plan
-from svm_xp.kernels.formulas import Embedding, Kernel
+from svm_xp.gram.source import Source
+from svm_xp.kernels.formulas import Embedding
 from svm_xp.kernels.points import Points
 from svm_xp.kernels.rounding import NEGLIGIBLE_ENTRY, Rounding
 from svm_xp.runtime.budget import Budget
 from svm_xp.runtime.spans import spans
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
-
-
-class Source(NamedTuple):
-    """The rows `X[rows]` under a kernel."""
-
-    kernel: Kernel
-    X: Any
-    rows: HostArray
-    skippable_share: float = 0.0  # Of the entries, if the rows are ordered by place.
-
-    def embed(self, dtype: DType) -> Embedding:
-        return self.kernel.embed(self.X, self.rows, dtype)
-
-    def take(self, rows: HostArray) -> "Source":
-        return self._replace(rows=self.rows[rows])
 
 
 @fusable
@@ -76,7 +61,7 @@ class Gram(ABC):
     def exact_products(
         self, views: HostArray, beta: HostArray, chosen: HostArray
     ) -> tuple[HostArray, HostArray, Array]:
-        """`exact_product` at least where `chosen`, which is shaped like `beta`: lists of problems, positions and sums."""
+        """`exact_product` at least where `chosen`, a mask of `beta`. Return problems, positions and sums."""
         involved = chosen.any(axis=1)
 
         def of_view(view: int) -> HostArray:

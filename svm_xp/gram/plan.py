@@ -5,7 +5,8 @@ from typing import Literal
 
 from svm_xp.backends.costs import Costs
 from svm_xp.gram.index_map import IndexMap
-from svm_xp.kernels.formulas import MAX_GATHERED_WIDTH, Embedding, FeatureKernel, Kernel
+from svm_xp.gram.source import Source
+from svm_xp.kernels.formulas import MAX_GATHERED_WIDTH, FeatureKernel, Kernel
 from svm_xp.kernels.points import Points
 from svm_xp.kernels.supplied import PrecomputedKernel
 from svm_xp.runtime.budget import Budget
@@ -32,17 +33,10 @@ class Plan:
 
 
 def make_plan(
-    kernel: Kernel,
-    embedding: Embedding,
-    index: IndexMap,
-    budget: Budget,
-    *,
-    whole: bool,
-    skippable_share: float,
-    outer_rows: int = 0,
+    source: Source, points: Points, index: IndexMap, budget: Budget, *, whole: bool, outer_rows: int = 0
 ) -> Plan:
     """A shrunken problem is a part of one with `outer_rows`."""
-    backend, points = kernel.backend, embedding.points
+    kernel, backend = source.kernel, source.kernel.backend
     row_bytes = len(points) * (backend.host_real.itemsize if points.dtype == backend.real else 4)
     if whole:
         return _gathered_plan(kernel, points, row_bytes, budget, index.n_variables, 1) or Plan(
@@ -56,7 +50,7 @@ def make_plan(
     size = min(max(int(share * index.n_variables), least), most, index.n_variables - 1)
     size = int((budget.allow(8 * size**2, BLOCK_SHARE) / 8) ** 0.5 + 1e-9) // 8 * 8
     can_split = kernel.is_local and kernel.n_features <= MAX_SPLIT_FEATURES
-    can_split = can_split and skippable_share >= backend.costs.skippable_for_sets
+    can_split = can_split and source.skippable_share >= backend.costs.skippable_for_sets
     max_sets = backend.costs.max_sets if can_split and n_rows >= MIN_ROWS_PER_SET * most else 1
 
     if plan := _gathered_plan(kernel, points, row_bytes, budget, size, max_sets):

@@ -3,8 +3,9 @@
 from svm_xp.backends import Array, HostArray
 from svm_xp.gram.blocks import build_blocks
 from svm_xp.gram.index_map import IndexMap
-from svm_xp.gram.operator import Gram, Source
+from svm_xp.gram.operator import Gram
 from svm_xp.gram.plan import Plan
+from svm_xp.gram.source import Source
 from svm_xp.kernels.formulas import Embedding
 from svm_xp.runtime.budget import Budget
 from svm_xp.runtime.spans import spans

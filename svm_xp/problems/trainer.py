@@ -150,9 +150,12 @@ class Trainer:
         count = len(batches)
         if self.watcher is not None:
             self.watcher.start_batch(count * len(views))
-        duals, guess = batches[0], guesses and guesses[0]
+        duals, guess = batches[0], guesses[0] if guesses else None
         if count > 1:
-            duals, guess = Duals(*map(np.concatenate, zip(*batches, strict=True))), guesses and np.concatenate(guesses)
+            duals, guess = (
+                Duals(*map(np.concatenate, zip(*batches, strict=True))),
+                np.concatenate(guesses) if guesses else None,
+            )
             views, unit = np.tile(views, count), np.resize(unit, count * len(views))
         solution, self.gram = solve(duals, views, guess, tol, unit, self.gram, self.limits)
         return [Solution(*(array[part] for array in solution)) for part in spans(len(views), len(views) // count)]

@@ -23,8 +23,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
-from svm_xp.backends import HostArray, backend_of, is_device_array
-from svm_xp.estimators import validation
+from svm_xp.backends import HostArray, is_device_array
+from svm_xp.estimators import fitting, validation
 from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.gamma import KERNELS_WITH_GAMMA, resolve_gamma
 from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of
@@ -105,7 +105,7 @@ class BaseSearch(Storable):
             return self._best().score(X, y, **weights)
         y = validation.host_array(y)
         weights = {name: validation.host_array(value) for name, value in weights.items()}
-        return float(check_scoring(self, self.scoring)(self._best()._for_scorers(), X, y, **weights))
+        return float(check_scoring(self, self.scoring)(fitting.for_scorers(self._best()), X, y, **weights))
 
     def to_sklearn(self) -> Any:
         """Call `to_sklearn` of `best_estimator_`."""
@@ -118,11 +118,8 @@ class BaseSearch(Storable):
         if isinstance(self.scoring, list | tuple | set | dict):
             raise ValueError(f"scoring={self.scoring!r} names several scores. Give one, to choose the best cell by.")
         scorer = check_scoring(template, self.scoring)
-        home = backend_of(X)
-        backend = template._backend(home)
-        with backend.running(template.n_threads):
-            data = template._checked_data(X, y, sample_weight, backend, home)
-            template._weighted(data)
+        with fitting.checked(template, X, y, sample_weight) as (data, _):
+            fitting.bounding_weights(template, data)
             axes = self._axes(data)
         host_y = validation.host_array(y).reshape(-1)
         splits = self._splits(X if hasattr(X, "iloc") else data.X, host_y, groups)

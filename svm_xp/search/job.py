@@ -16,13 +16,13 @@ import scipy.sparse as sp
 from sklearn import config_context, get_config
 from sklearn.model_selection import ParameterGrid
 
-from svm_xp.backends import HostArray, backend_of, is_device_array
+from svm_xp.backends import HostArray, is_device_array
+from svm_xp.estimators import fitting
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.samples import take_samples
 from svm_xp.problems.held_out import held_out_sums
 from svm_xp.problems.model import Model
-from svm_xp.problems.trainer import Data, Trainer
-from svm_xp.problems.training import fit_path
+from svm_xp.problems.trainer import Data
 from svm_xp.runtime.spans import spans
 from svm_xp.solver import Limits
 
@@ -86,12 +86,9 @@ class Job:
     scoring: ProcessLock = field(default_factory=ProcessLock)
 
     def run(self, parts: list[Part], on_cell: Callable[[], Any] = lambda: None) -> list[Cell]:
-        template, home = copy.copy(self.template), backend_of(self.X)
+        template, config = copy.copy(self.template), get_config()
         template.max_time = None if self.deadline is None else self.deadline - time.time()
-        backend = template._backend(home)
-        limits, config = template._limits(backend), get_config()
-        with backend.running(template.n_threads):
-            data = template._checked_data(self.X, self.y, self.sample_weight, backend, home)
+        with fitting.checked(template, self.X, self.y, self.sample_weight) as (data, limits):
             batches = [batch for part in parts for batch in self._batches(template, data, part)]
             batches.sort(key=lambda batch: -getattr(batch.spec, "gamma", 0))  # The slowest first, to end together.
             at_once = min(len(batches), _room_for_batches(template, data, limits))
@@ -104,7 +101,7 @@ class Job:
                     on_cell()
                 return cells
 
-            return [cell for cells in backend.map_jobs(run_batch, batches, at_once) for cell in cells]
+            return [cell for cells in data.backend.map_jobs(run_batch, batches, at_once) for cell in cells]
 
     @cached_property
     def _places(self) -> list[dict[str, int]]:
@@ -120,7 +117,7 @@ class Job:
         by_gamma: dict[float, FoldBatch] = {}
         for fold in part.folds.tolist():
             try:
-                spec = template._kernel_spec(self._training_data(data, fold))
+                spec = fitting.kernel_spec(template, fitting.on_rows(data, self.splits[fold][0]))
             except ValueError:  # Its batch will meet the error again, and report it.
                 yield FoldBatch(template, None, part.gamma, [fold], self._places)
             else:
@@ -151,27 +148,24 @@ class Job:
         started = time.perf_counter()
         # Each fold has an estimator of its own, and so the same state of a random generator, as in GridSearchCV.
         estimators = [copy.copy(batch.template) for _ in batch.folds]
-        weightings, calibration_folds = [], []
-        for estimator, fold in zip(estimators, batch.folds, strict=True):
+        for estimator in estimators:
             if "random_state" in vars(estimator):
                 estimator.random_state = copy.deepcopy(estimator.random_state)
-            weightings.append(estimator._weighted(self._training_data(data, fold)).weights)
-            calibration_folds.append(estimator._calibration_folds(data, self.splits[fold][0], weightings[-1]))
-        template = estimators[0]
-        spec = batch.spec or template._kernel_spec(self._training_data(data, batch.folds[0]))
-
+        on_subsets = [
+            (estimator, self.splits[fold][0]) for estimator, fold in zip(estimators, batch.folds, strict=True)
+        ]
+        spec = batch.spec or fitting.kernel_spec(batch.template, fitting.on_rows(data, on_subsets[0][1]))
         settings = [{name: self.axes[name][index] for name, index in place.items()} for place in batch.places]
-        path = [replace(template._formulation(), **setting) for setting in settings]
-        trainer = Trainer(data, spec, path[0], limits, np.array(weightings))
-        grid = fit_path(trainer, path, template.tol, calibration_folds)
-        fit_time = (time.perf_counter() - started) / (len(path) * len(weightings))
+        grid = fitting.fit_grid(on_subsets, settings, data, spec, limits)
+        n_cells = len(settings) * len(estimators)
+        fit_time = (time.perf_counter() - started) / n_cells
 
         # scikit-learn's scorers ask about the held-out rows as they are. Another may ask about anything.
         is_plain = type(self.scorer).__module__.startswith("sklearn.")
         started, by_fold = time.perf_counter(), list(zip(*grid, strict=True))
         held_out = [(self.splits[fold][1], fits) for fold, fits in zip(batch.folds, by_fold, strict=True)]
-        all_sums = held_out_sums(trainer, held_out) if is_plain else None
-        shared_time = (time.perf_counter() - started) / (len(path) * len(weightings))
+        all_sums = held_out_sums(grid[0][0].trainer, held_out) if is_plain else None
+        shared_time = (time.perf_counter() - started) / n_cells
         for weighting, (fold, fits) in enumerate(zip(batch.folds, by_fold, strict=True)):
             sums = all_sums[weighting] if all_sums else [None] * len(fits)
             for place, setting, fit, known_sums in zip(batch.places, settings, fits, sums, strict=True):
@@ -180,7 +174,7 @@ class Job:
                 vars(estimator).update(setting)
                 with self.scoring.lock:  # A scorer need not be safe for threads.
                     started = time.perf_counter()
-                    score, error = self._score(estimator, data, fold)
+                    score, error = self._score(estimator, data, fold, knows_sums=known_sums is not None)
                 times, machines = (fit_time, shared_time + time.perf_counter() - started), fit.machines
                 yield Cell(
                     place | {"gamma": batch.gamma}, fold, score, *times, machines.status, machines.gap, "", error
@@ -191,20 +185,17 @@ class Job:
         train, shape = self.splits[fold][0], estimator.shape_fit_
         place = np.empty(shape[0], int)
         place[train[::-1]] = np.arange(len(train))[::-1]
-        fitted = estimator._for_scorers(replace(model, support=place[model.support]), known_sums)
+        fitted = fitting.for_scorers(estimator, replace(model, support=place[model.support]), known_sums)
         fitted.shape_fit_ = len(train), *shape[1:]
         if model.kernel.name == "precomputed":
             fitted.shape_fit_, fitted.n_features_in_ = (len(train), len(train)), len(train)
             vars(fitted).pop("feature_names_in_", None)
         return fitted
 
-    def _training_data(self, data: Data, fold: int) -> Data:
-        return replace(data, weights=data.weights * np.bincount(self.splits[fold][0], minlength=len(data.weights)))
-
-    def _score(self, estimator: Any, data: Data, fold: int) -> tuple[float, str]:
+    def _score(self, estimator: Any, data: Data, fold: int, *, knows_sums: bool) -> tuple[float, str]:
         """The scorer gets the held-out rows as the caller holds them. If it fails, the score is NaN, with the error."""
         train, test = self.splits[fold]
-        if estimator._known_sums is not None and is_device_array(self.X):
+        if knows_sums and is_device_array(self.X):
             X = np.broadcast_to(0.0, (len(test), *estimator.shape_fit_[1:]))  # Only its shape is looked at.
         elif estimator.kernel == "precomputed":
             backend = data.backend

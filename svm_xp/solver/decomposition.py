@@ -73,7 +73,7 @@ def _unfinished(iterate: Iterate, progress: Progress, problems: HostArray, limit
 def _solve_blocks(
     iterate: Iterate, progress: Progress, problems: HostArray, sets: WorkingSets, shape: Shape
 ) -> tuple[Array, Array]:
-    """Build each working set's block of the Gram matrix and run SMO on it, side by side. Return `beta` and the steps."""
+    """Build each working set's block of the Gram matrix and run SMO on them all. Return `beta` and the steps."""
     backend, xp, gram, (n_sets, size, _) = iterate.backend, iterate.backend.xp, iterate.gram, shape
     owners = problems.repeat(n_sets)
     positions, beta, gradient, lower, upper = (
@@ -96,8 +96,8 @@ def _solve_blocks(
 
     def solve(some: slice) -> tuple[Array, Array]:
         blocks = gram.blocks(iterate.views[owners[some]], positions[some, :])
-        own = (array[some, :] for array in (gradient, beta, lower, upper))
-        return backend.smo(Blocks(blocks, *own, targets[some], max_steps[some], iterate.n_groups))
+        own = gradient[some, :], beta[some, :], lower[some, :], upper[some, :], targets[some], max_steps[some]
+        return backend.smo(Blocks(blocks, *own, iterate.n_groups))
 
     new_beta, steps = backend.map_in_parts(solve, len(owners), size**2)
     return xp.reshape(new_beta, (len(problems), -1)), xp.reshape(steps, (len(problems), -1))

@@ -40,7 +40,9 @@ def solve(
     while (problems := progress.open).size:
         descend(iterate, progress, problems, limits)
         stopping.review(problems)
-    progress.status[stopping.meets(tol * unit)] = Status.CONVERGED.value  # Even if a tighter tol was then missed.
+    progress.status[stopping.meets(stopping.asked_tol)] = (
+        Status.CONVERGED.value
+    )  # Even if a tighter tol was then missed.
 
     arrays = gram.backend.read(iterate.beta, iterate.gradient, stopping.verifier.bounds)
     beta, gradient, bounds = (array.astype(np.float64, copy=False) for array in arrays)

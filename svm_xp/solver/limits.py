@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from svm_xp.runtime.budget import Budget
 
+NO_LIMIT = 2**62  # On steps or effort.
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -12,7 +12,7 @@ BATCH_SHARE, CROWDED_BATCH_SHARE = 0.45, 0.7
 GROW_ABOVE, SHRINK_BELOW = 0.85, 0.55
 # With fewer pair steps for each variable than this, what is left to do lies between the sets.
 IDLE_BELOW_STEPS = 0.03
-ALWAYS, FIRST = True, 2
+ALWAYS, FIRST = False, 2
 
 
 class Shape(NamedTuple):
@@ -26,6 +26,7 @@ class Schedule:
         self.many_share_rows = n_problems >= 3 * index.n_views
         self.n_violators, self.n_free = index.n_variables, 0.0
         self.n_sets, self.needs_one_set = FIRST, False
+        self.apart = ALWAYS
 
     def next_shape(self, gram: Gram, steps_left: HostArray) -> Shape:
         largest = gram.plan.set_size
@@ -35,7 +36,7 @@ class Schedule:
         enough = min(int(ROOM_PER_VIOLATOR * self.n_violators + SPARE_ROOM), gram.n_variables)
         # A batch is side by side already. And while one set can hold all the free variables, several only save time
         # where they run at once.
-        is_worthwhile = self.n_free > largest or (gram.backend.costs.side_by_side > 1 and ALWAYS)
+        is_worthwhile = self.n_free > largest or (gram.backend.costs.side_by_side > 1 and self.apart)
         if len(steps_left) == 1 and is_worthwhile and not self.needs_one_set:
             n_sets = 1
             while 2 * n_sets <= min(self.n_sets, gram.plan.max_sets) and n_sets * largest < min(enough, steps_left[0]):
@@ -54,6 +55,7 @@ class Schedule:
         self.needs_one_set = False
         if shape.n_sets > 1:
             factor = 2 if kept > GROW_ABOVE else 1 if kept > SHRINK_BELOW else 1 / 2
+            self.apart = self.apart and kept > SHRINK_BELOW
             self.n_sets = max(2, int(factor * shape.n_sets))
             self.needs_one_set = factor * shape.n_sets < 2 or steps[0] < IDLE_BELOW_STEPS * shape.n_sets * shape.size
 

@@ -14,7 +14,7 @@ from svm_xp.solver.acceleration import Outcome
 from svm_xp.solver.duals import Status
 from svm_xp.solver.iterate import Iterate
 from svm_xp.solver.kkt import Slopes
-from svm_xp.solver.limits import Limits
+from svm_xp.solver.limits import NO_LIMIT, Limits
 from svm_xp.solver.progress import Progress
 from svm_xp.solver.verification import Verifier, reachable_gap
 
@@ -24,7 +24,6 @@ ALLOWANCE_GROWTH = 4
 PATIENCE = 500  # The effort for each variable before slow progress counts as none. Ordinary problems take 1 to 30.
 # Under this scale of the gradient, tol shrinks with it, in a few stages.
 SMALL_SCALE, NEGLIGIBLE_SCALE, MAX_TIGHTENINGS = 0.3, 1e-6, 4
-NO_LIMIT = 2**62
 # A tighter tol may take this effort for each variable, or raise the total by this factor if that is more. Where classes
 # overlap heavily, resolving their tiny margin could take a hundred times as long as the fit.
 TIGHTENING_EFFORT, TIGHTENING_GROWTH = 64, 6

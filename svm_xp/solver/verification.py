@@ -6,6 +6,7 @@ bounds' safety factor, for hardware or data that round worse, or better, than mo
 """
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -72,8 +73,15 @@ class Verifier:
         """
         iterate, backend, gram = self.iterate, self.backend, self.iterate.gram
         sampled = np.arange(0, gram.n_variables, 1 + gram.n_variables // 32)[None]
-        arrays = iterate.beta, iterate.gradient, iterate.error, iterate.checked_beta
-        facts = iterate.views[problems], gram.noise, gram.rounding, iterate.squared_path[problems], accepted, sampled
+        arrays: Any = iterate.beta, iterate.gradient, iterate.error, iterate.checked_beta
+        facts: Any = (
+            iterate.views[problems],
+            gram.noise,
+            gram.rounding,
+            iterate.squared_path[problems],
+            accepted,
+            sampled,
+        )
         iterate.error, iterate.checked_beta, floor, report = _accounted(backend, problems, *arrays, *facts)
         iterate.squared_path[problems] = 0
         report = to_host(report)

@@ -109,6 +109,7 @@ class Selector:
 
     def _choose(self, problems: HostArray, shape: Shape, jitter: Array) -> WorkingSets:
         backend, count = self.backend, shape.n_sets * shape.size
+        retained: Retained | None
         if shape.is_neighbourhood:
             survey = self.survey(problems)
             closeness = self.iterate.gram.rows(_worst(backend, survey.violation))
@@ -130,7 +131,7 @@ class Selector:
         while (length := parts.shape[1]) > shape.size:
             stride = max(2, length // DIRECTION_SAMPLE)
             parts = backend.halve_by_place(coordinates, parts, stride, start[: -(-length // stride)])
-        return WorkingSets(*_in_order(backend, self.xp.reshape(parts, (1, -1)), sets[:6]), *sets[6:])
+        return WorkingSets._make([*_in_order(backend, self.xp.reshape(parts, (1, -1)), sets[:6]), *sets[6:]])
 
     def _jitter(self, count: int) -> Array:
         """A row of random factors between 1/2 and 1, for draws and to keep ties from slowing `top_k`."""

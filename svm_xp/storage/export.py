@@ -53,11 +53,9 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
         _probB=np.empty(0),
         _effective_probability=False,
     )
-    for name in "n_features_in_", "feature_names_in_", "class_weight_", "offset_":
+    for name in "n_features_in_", "feature_names_in_", "classes_", "class_weight_", "offset_":
         if hasattr(estimator, name):
             setattr(exported, name, copy.copy(on_host(getattr(estimator, name))))
-    if n_classes > 1:
-        exported.classes_ = estimator._classes.copy()
     return exported
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.base import is_classifier
 
-from svm_xp.backends import backend_of, to_host
+from svm_xp.backends import HostArray, backend_of, to_host
 from svm_xp.kernels import KERNEL_NAMES, KernelSpec
 from svm_xp.kernels.samples import moved_samples
 from svm_xp.problems.model import Model
@@ -16,7 +15,7 @@ from svm_xp.storage.archive import ModelFileError
 ARRAYS = "support", "n_support", "dual_coef", "intercept", "gap", "steps", "status", "calibration"
 
 
-def describe(estimator: Any, model: Model) -> dict[str, Any]:
+def describe(estimator: Any, model: Model, classes: HostArray | None) -> dict[str, Any]:
     kernel, vectors = model.kernel, model.support_vectors
     return {name: getattr(model, name) for name in ARRAYS} | {
         "kernel": kernel.name,
@@ -28,13 +27,13 @@ def describe(estimator: Any, model: Model) -> dict[str, Any]:
         "coef": _plain(model.coef),
         "shape_fit": list(estimator.shape_fit_),
         "feature_names": getattr(estimator, "feature_names_in_", None),
-        "classes": getattr(estimator, "_classes", None),
+        "classes": classes,
         "class_weight": getattr(estimator, "class_weight_", None),
     }
 
 
-def restore(estimator: Any, fitted: dict[str, Any]) -> Model:
-    """Set the estimator's attributes that describe its data, and return the model."""
+def restore(fitted: dict[str, Any], is_classifier: bool) -> tuple[Model, dict[str, Any]]:
+    """The model, and the estimator's attributes that describe its data."""
     classes, names, shape = fitted["classes"], fitted["feature_names"], tuple(fitted["shape_fit"])
     model = Model(
         kernel=KernelSpec(fitted["kernel"], float(fitted["gamma"]), int(fitted["degree"]), float(fitted["coef0"])),
@@ -43,18 +42,18 @@ def restore(estimator: Any, fitted: dict[str, Any]) -> Model:
         coef=_matrix(fitted["coef"]),
         **{name: fitted[name] for name in ARRAYS},
     )
-    _require(is_classifier(estimator) == (model.scheme.n_classes > 1), "its classes do not suit the estimator")
+    _require(is_classifier == (model.scheme.n_classes > 1), "its classes do not suit the estimator")
     _require(names is None or names.shape == shape[1:], "the feature names do not match the features")
     _check(model, shape)
-    estimator.shape_fit_ = shape
+    attributes: dict[str, Any] = {"shape_fit_": shape}
     if len(shape) == 2:
-        estimator.n_features_in_ = shape[1]
+        attributes["n_features_in_"] = shape[1]
     if names is not None:
-        estimator.feature_names_in_ = names
+        attributes["feature_names_in_"] = names
     if classes is not None:
         _require(fitted["class_weight"].shape == classes.shape, "the class weights do not match the classes")
-        estimator._classes, estimator.class_weight_ = classes, fitted["class_weight"]
-    return model
+        attributes["class_weight_"] = fitted["class_weight"]
+    return model, attributes
 
 
 def _plain(matrix: Any) -> Any:

@@ -166,8 +166,8 @@ def largest_first(dtype: Any) -> Any:
         stretch = np.int32(quotient(size + thread_count() - 1, thread_count())) * WARP
         first = (thread >> 5) * stretch
         stop = min(first + stretch, size)
-        larger_before = 0
-        tied_before = 0
+        larger_before = np.int32(0)
+        tied_before = np.int32(0)
         for t in range(first + lane, stop, WARP):
             key = key_of(scores[t]) & known
             larger_before += np.int32(key > kth)

@@ -74,7 +74,7 @@ def kernels_for(function: str | None, power: int, dtype: Any) -> tuple[Kernel, K
                     row = 16 * part + (thread_index() >> 4)
                     target_features[own * (TARGETS + PADDING) + row] = right[targets[row] * width + column]
             jit.syncthreads()
-            for feature in range(min(n_features - first, FEATURES)):
+            for feature in range(FEATURES if first + FEATURES < n_features else n_features - first):
                 for s in jit.range(OWN_SOURCES, unroll=True):
                     for t in jit.range(OWN_TARGETS, unroll=True):
                         totals[s * OWN_TARGETS + t] += term(

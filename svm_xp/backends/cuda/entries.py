@@ -35,7 +35,7 @@ class CudaGatherer:
             kernel, tile = stored_entries.kernels_for(left.dtype.type)[is_sum], (1, THREADS if is_sum else n_targets)
             data = left, left.shape[1]
         elif isinstance(left, SparseRows):
-            kernel = sparse_entries.kernel_for(formula.function, formula.power, left.offsets.dtype.type, is_sum)
+            kernel = sparse_entries.kernel_for(formula.function, formula.power, left.on_device[0].dtype.type, is_sum)
             tile, results = (sparse_entries.SOURCES, sparse_entries.TARGETS), (results[0], out)
             data = *left.on_device, *right.on_device, formula.degree
         else:

@@ -127,7 +127,7 @@ class Program:
         least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min + 1, np.iinfo(dtype).max)
         neutral = literal({"sum": 0, "min": most}.get(kind, least), dtype)
         combine = COMBINE.get(kind, collectives.larger)
-        over_block = self._helper(collectives.over_block(combine, dtype.type))
+        over_block = self._helper(collectives.over_block(combine, dtype))
 
         def task(scope: Scope) -> list[str]:
             self.top.lines += [f"{name} = {neutral}", f"{index} = np.int64(0)"]
@@ -168,7 +168,7 @@ class Program:
         scores = self.concat([values]) if values.buffer is None or values.buffer.is_strided else values.buffer
         out, n = self._new_buffer(np.int64, k), scores.row_stride
         operands = f"{scores.pointer} + row * {n}, {n}, {k.name}, {out.pointer} + row * {k.name}, {k.name}"
-        call = f"{self._helper(collectives.largest_first(scores.dtype.type))}({operands})"
+        call = f"{self._helper(collectives.largest_first(scores.dtype))}({operands})"
         self._tasks[scores.stage, READS].append((None, lambda _: [call]))
         out.stage = scores.stage + 1
         return out

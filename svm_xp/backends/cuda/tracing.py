@@ -51,7 +51,7 @@ class Value(Expression):
     __truediv__, __neg__ = partialmethod(apply, "divide"), partialmethod(apply, "negative")
     __lt__, __le__ = partialmethod(apply, "less"), partialmethod(apply, "less_equal")
     __gt__, __ge__ = partialmethod(apply, "greater"), partialmethod(apply, "greater_equal")
-    __eq__, __ne__ = partialmethod(apply, "equal"), partialmethod(apply, "not_equal")  # type: ignore[assignment]
+    __eq__, __ne__ = partialmethod(apply, "equal"), partialmethod(apply, "not_equal")
     __and__ = __rand__ = partialmethod(apply, "logical_and")
     __or__ = __ror__ = partialmethod(apply, "logical_or")
     __invert__ = partialmethod(apply, "logical_not")

@@ -210,7 +210,7 @@ class Backend:
     def halve_by_place(self, coordinates: Array, parts: Array, stride: int, start: Array) -> Array:
         """Cut each row of `parts`, which names rows of `coordinates`, into two rows across its longest direction.
 
-        That direction is found only roughly: by a step of the power method on every `stride`th row, from weights `start`.
+        That direction is found roughly, by a step of the power method on every `stride`th row, from `start`.
         """
         xp = self.xp
         sample = self.take(coordinates, parts[:, ::stride])

@@ -1,0 +1,84 @@
+"""The steps from an estimator's parameters to solved problems. A fit and a search take the same ones."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from svm_xp.backends import Backend, HostArray, backend_of
+from svm_xp.estimators.gamma import resolve_gamma
+from svm_xp.kernels import KernelSpec
+from svm_xp.problems.model import Model
+from svm_xp.problems.trainer import Data, Trainer, Watcher
+from svm_xp.problems.training import Fit, fit_path
+from svm_xp.runtime.budget import Budget
+from svm_xp.solver import Limits
+from svm_xp.solver.limits import NO_LIMIT
+
+
+@contextmanager
+def checked(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Data, Limits]]:
+    """Hold the estimator's device and threads, and check the data. The estimator learns its shape and classes."""
+    home = backend_of(X)
+    backend = estimator._backend(home)
+    limits = _limits(estimator, backend)
+    with backend.running(estimator.n_threads):
+        yield estimator._checked_data(X, y, sample_weight, backend, home), limits
+
+
+def _limits(estimator: Any, backend: Backend) -> Limits:
+    return Limits(
+        Budget.of(backend, None if isinstance(estimator.cache_size, str) else float(estimator.cache_size) * 2**20),
+        NO_LIMIT if estimator.max_iter == -1 else min(int(estimator.max_iter), NO_LIMIT),
+        bool(estimator.shrinking),
+        None if estimator.max_time is None else time.monotonic() + estimator.max_time,
+    )
+
+
+def on_rows(data: Data, rows: HostArray | None) -> Data:
+    """The data with weight only on these rows, which may repeat, or on all of them."""
+    return (
+        data if rows is None else replace(data, weights=data.weights * np.bincount(rows, minlength=len(data.weights)))
+    )
+
+
+def kernel_spec(estimator: Any, data: Data) -> KernelSpec:
+    gamma = resolve_gamma(estimator.gamma, estimator.kernel, data.X, data.weights, data.backend)
+    return KernelSpec(estimator.kernel, gamma, int(estimator.degree), float(estimator.coef0))
+
+
+def bounding_weights(estimator: Any, data: Data) -> HostArray:
+    """Sample weights times class weights. Those that leave nothing to fit are refused."""
+    return estimator._weighted(data).weights
+
+
+def fit_grid(
+    on_subsets: Sequence[tuple[Any, HostArray | None]],
+    settings: Sequence[dict[str, Any]],
+    data: Data,
+    spec: KernelSpec,
+    limits: Limits,
+    watcher: Watcher | None = None,
+    earlier: Model | None = None,
+) -> list[list[Fit]]:
+    """For each setting, such as a value of C, a fit of each estimator on its rows. They differ only in their seeds."""
+    weightings, folds = [], []
+    for estimator, rows in on_subsets:
+        weightings.append(bounding_weights(estimator, on_rows(data, rows)))
+        folds.append(
+            estimator._calibration_folds(data, np.arange(len(data.weights)) if rows is None else rows, weightings[-1])
+        )
+    path = [replace(estimator._formulation(), **setting) for setting in settings]
+    trainer = Trainer(data, spec, path[0], limits, np.array(weightings), watcher)
+    return fit_path(trainer, path, estimator.tol, folds, earlier)
+
+
+def for_scorers(estimator: Any, model: Model | None = None, known_sums: HostArray | None = None) -> Any:
+    """A copy, fitted with `model`, whose results are on the host: scikit-learn's metrics need that."""
+    twin = object.__new__(type(estimator))
+    twin.__dict__ = {**vars(estimator), "_results_on_host": True, "_known_sums": known_sums}
+    twin._adopt(model or estimator._model, backend_of(None))
+    return twin
