@@ -13,6 +13,7 @@ from svm_xp.gram.streamed import StreamedGram
 from svm_xp.gram.whole import WholeGram
 from svm_xp.kernels import LinearKernel
 from svm_xp.kernels.formulas import Embedding
+from svm_xp.kernels.rounded import RoundedPoints
 from svm_xp.kernels.rounding import overflow_error
 from svm_xp.runtime.budget import Budget
 
@@ -26,7 +27,7 @@ OPERATORS: dict[str, type[Gram]] = {
 
 
 def make_gram(source: Source, index: IndexMap, budget: Budget, *, whole: bool, plan: Plan | None = None) -> Gram:
-    """Its entries are float32 where that is quicker and their range allows."""
+    """Its entries are float32, or from 16-bit integers, where that is quicker and their range allows."""
     kernel, backend = source.kernel, source.kernel.backend
     if backend.host_real == np.float32 and not backend.has_true_float32():
         raise ValueError(
@@ -35,11 +36,11 @@ def make_gram(source: Source, index: IndexMap, budget: Budget, *, whole: bool, p
         )
     has_no_entries = not whole and isinstance(kernel, LinearKernel) and kernel.needs_no_entries(source.rows)
     quick = not has_no_entries and gains_from_float32(kernel, index.n_views * index.width**2)
-    embedding = source.embed(backend.xp.float32 if quick else backend.real)
+    # Integers leave the free variables to be checked in float64, and in a small problem those are a large share.
+    found = kernel.quick_embedding(source.X, source.rows, may_round=not whole) if quick else None
+    embedding = found[0] if found else source.embed(backend.real)
     if not embedding.size.max() < np.finfo(backend.host_real).max ** 0.48:
         raise overflow_error()
-    if quick and not embedding.suits_float32():
-        embedding = source.embed(backend.real)
     return _build(
         source, embedding, index, budget, plan or make_plan(source, embedding.points, index, budget, whole=whole)
     )
@@ -67,7 +68,9 @@ def full_matrix_if_due(gram: Gram, n_violators: int) -> Gram:
         return gram
     gram.free_memory()
     plan = matrix_plan(gram.plan.set_size, gram.backend.costs)
-    return _build(gram.source, gram.embedding, gram.index, gram.budget, plan)
+    # With so many support vectors, checking integers would cost more than they save.
+    embedding = gram.source.embed(gram.points.dtype) if isinstance(gram.points, RoundedPoints) else gram.embedding
+    return _build(gram.source, embedding, gram.index, gram.budget, plan)
 
 
 def restricted(gram: Gram, positions: np.ndarray) -> Gram:

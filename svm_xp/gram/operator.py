@@ -41,7 +41,7 @@ class Gram(ABC):
         self.n_variables, self.is_whole = index.n_variables, plan.set_size >= index.n_variables
         self.is_precise = bool(self.points.dtype == self.backend.real)
         skips = source.skippable_share > 0 and plan.operator == "streamed" and not self.is_precise
-        entry_eps = max(self.backend.eps if self.is_precise else self.kernel.float32_eps, self.kernel.entry_error)
+        entry_eps = max(self.backend.eps if self.is_precise else self.points.eps, self.kernel.entry_error)
         self.rounding = Rounding(entry_eps, self.backend.eps, NEGLIGIBLE_ENTRY * skips)
         self.row_bytes = len(self.points) * (self.backend.host_real.itemsize if self.is_precise else 4)
         sample = np.sort(embedding.noise[:: 1 + len(self.points) // 64])

@@ -8,6 +8,8 @@ import scipy.sparse as sp
 from svm_xp.backends import Array, Backend, DType, HostArray, fusable, to_host
 from svm_xp.backends.sparse_rows import keep_columns, row_sums
 from svm_xp.kernels.points import DensePoints, Points, SparsePoints
+from svm_xp.kernels.rounded import ROUNDING_ERROR, RoundedPoints, empty_rounded, round_into
+from svm_xp.kernels.rounding import FLOAT32_EPS
 from svm_xp.kernels.samples import check_finite
 from svm_xp.runtime.spans import spans
 
@@ -83,6 +85,8 @@ class Centring:
         """Points `z = scale * (x - origin)`, and each `|z|^2`. Rows that are not finite are refused."""
         if self.sparse:
             points, norms = self._embed_sparse(self.shifted(X, rows), scale, offset, dtype)
+        elif dtype == self.backend.xp.int16:
+            points, norms = self._embed_rounded(X, rows, scale, offset)
         else:
             points, norms = self._embed_dense(X, rows, scale, offset, dtype)
         if not np.isfinite(points.reach):  # Or else a norm has overflowed.
@@ -102,6 +106,19 @@ class Centring:
         parts = spans(len(rows), backend.tile_entries // 8 // X.shape[1])
         norms = np.concatenate(backend.map(embed_part, parts), dtype=np.float64)
         return DensePoints(backend, array, float(norms.max())), norms
+
+    def _embed_rounded(self, X: Any, rows: HostArray, scale: float, offset: Offset) -> tuple[Points, HostArray]:
+        """Offsets are those of the rounded points, so that the errors of two close ones cancel."""
+        backend, (integers, terms) = self.backend, empty_rounded(len(rows), X.shape[1])
+
+        def embed_part(part: slice) -> HostArray:
+            steps, norms = round_into(self.shifted(X, rows[part]), scale, backend.integer_lanes, integers[part])
+            terms[part, 0], terms[part, 1] = steps, offset.slope * norms + offset.constant
+            return norms
+
+        norms = np.concatenate(backend.map(embed_part, spans(len(rows), backend.tile_entries // 16 // X.shape[1])))
+        eps = ROUNDING_ERROR * float(np.max(terms[:, 0] / np.sqrt(norms), where=norms > 0, initial=FLOAT32_EPS))
+        return RoundedPoints(backend, integers, terms, float(norms.max()), eps), norms
 
     def _dense_rows(self, X: Any, rows: HostArray) -> Array:
         return self.backend.array(X[rows].toarray()) if sp.issparse(X) else self.backend.take(X, rows)

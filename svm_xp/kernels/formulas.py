@@ -19,13 +19,13 @@ from svm_xp.kernels.gaussian import (
     limit_for_products,
 )
 from svm_xp.kernels.points import Points
-from svm_xp.kernels.rounding import FLOAT32_EPS
 from svm_xp.runtime.spans import spans
 
 MAX_TASK_NANOSECONDS = 5e8
 # With this many rows for each feature, two passes over the data beat reading kernel rows.
 ROWS_PER_LINEAR_FEATURE = 10
 MIN_FUSED_POINTS = 16  # Fewer targets would leave most lanes of the fused loop's vectors empty.
+MIN_ROUNDED_WIDTH = 65  # Narrower rows take the fused loop.
 # A gatherer's own products beat BLAS up to this width. Its sums take a pass for each row of weights, and need enough
 # targets to fill the device.
 MAX_GATHERED_WIDTH, MAX_GATHERED_WEIGHTS, MIN_GATHERED_TARGETS = 128, 8, 1024
@@ -41,10 +41,10 @@ class Embedding(NamedTuple):
     def take(self, rows: HostArray) -> "Embedding":
         return Embedding(self.points.take(rows), self.size[rows], self.noise[rows])
 
-    def suits_float32(self) -> bool:
-        """Whether entries are well within float32's range, and keep three digits or more."""
+    def keeps_its_digits(self) -> bool:
+        """Whether quick entries are well within float32's range, and keep three digits or more."""
         largest = self.size.max()
-        return bool(1e-4 < largest < 1e4 and self.noise.max() < 64 * largest)
+        return bool(1e-4 < largest < 1e4 and self.points.eps * self.noise.max() ** 2 < 2**-11 * largest**2)
 
 
 class Kernel(ABC):
@@ -56,7 +56,6 @@ class Kernel(ABC):
     n_features = 0
     may_use_float32 = True
     entry_error = 0.0  # Beyond rounding, as a share of `noise[i] * noise[j]`.
-    float32_eps = FLOAT32_EPS
     is_local = False  # Whether an entry measures how close two rows are.
 
     @property
@@ -76,6 +75,18 @@ class Kernel(ABC):
     @abstractmethod
     def fill(self, left: Points, right: Points, out: Array) -> None:
         """Write the kernel of every left and right point into the contiguous `out`."""
+
+    def quick_embedding(self, X: Any, rows: HostArray, *, may_round: bool) -> tuple[Embedding, DType] | None:
+        """The embedding in the quickest precision that suits these rows, with that type. None if they need it all."""
+        xp = self.backend.xp
+        for dtype in [xp.int16, xp.float32] if may_round and self.gains_from_integers else [xp.float32]:
+            if (embedding := self.embed(X, rows, dtype)).keeps_its_digits():
+                return embedding, dtype
+        return None
+
+    @property
+    def gains_from_integers(self) -> bool:
+        return False
 
     def entries(self, left: Points, right: Points) -> Array:
         out = self.backend.empty((len(left), len(right)), left.dtype)
@@ -132,7 +143,6 @@ class FeatureKernel(Kernel):
         self.backend, self.entry_nanoseconds = centring.backend, centring.entry_nanoseconds
         self.n_features = centring.n_features
         self.stacked_width = 0 if centring.sparse else int(centring.width) + 2
-        self.float32_eps = FLOAT32_EPS * self.backend.product_error(0 if centring.sparse else centring.width)
 
     @abstractmethod
     def formula(self, left: Points, right: Points) -> Formula: ...
@@ -157,6 +167,10 @@ class FeatureKernel(Kernel):
         if backend.gatherer and is_thin and self._suits_gatherer(formula):
             return backend.gatherer.sums(formula, Chosen(sources.packed), Chosen(targets.packed), weights)
         return self.tiled_sums(targets, sources, weights)
+
+    @property
+    def gains_from_integers(self) -> bool:
+        return not self.centring.sparse and self.centring.width >= MIN_ROUNDED_WIDTH and self.backend.integer_lanes > 0
 
     def _suits_gatherer(self, formula: Formula) -> bool:
         return bool(formula.power) or self.centring.sparse or self.centring.width <= MAX_GATHERED_WIDTH
@@ -265,6 +279,7 @@ class LaplacianKernel(FeatureKernel):
     """`exp(-gamma * |x - y|_1)`."""
 
     is_local = True
+    gains_from_integers = False  # It takes no products.
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         points, norms = self.centring.embed(X, rows, self.gamma, Offset(1.0, 0.0), dtype)

@@ -12,6 +12,7 @@ import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
 from svm_xp.backends.sparse_rows import row_sums
+from svm_xp.kernels.rounding import FLOAT32_EPS
 from svm_xp.runtime.spans import spans
 
 # BLAS halves the work of `A @ A.T`, which from here on repays adding the offsets apart.
@@ -32,6 +33,11 @@ class DensePoints:
     @property
     def dtype(self) -> DType:
         return self.array.dtype
+
+    @property
+    def eps(self) -> float:
+        """The relative error of a product, if the points are not in full precision."""
+        return FLOAT32_EPS * self.backend.product_error(self.width)
 
     @property
     def coordinates(self) -> Array:
@@ -105,6 +111,8 @@ class SparsePoints:
     sparse: SparseRows
     dtype: DType
     reach: float
+
+    eps = FLOAT32_EPS
 
     def __len__(self) -> int:
         return len(self.sparse.rows)
@@ -192,4 +200,4 @@ class IndexPoints:
         return IndexPoints(self.source, self.rows[part], self.dtype)
 
 
-Points: TypeAlias = Any  # One of the classes above. Both sides of a comparison have the same one.
+Points: TypeAlias = Any  # One of the classes above, or `RoundedPoints`. Both sides of a comparison have the same one.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from svm_xp.backends import Array, Backend, DType, HostArray, backend_of, to_host
+from svm_xp.backends import Array, Backend, HostArray, backend_of, to_host
 from svm_xp.gram.plan import gains_from_float32
 from svm_xp.kernels import Kernel
 from svm_xp.kernels.formulas import Embedding, FeatureKernel
@@ -30,20 +30,22 @@ MIN_CLASS_FOR_OWN_SUMS = 128  # With fewer support vectors in a class, tiles tha
 class Expansion:
     """The support vectors and coefficients in one precision, ready for kernel sums."""
 
-    def __init__(self, model: Model, kernel: Kernel, vectors: Any, rows: HostArray, dtype: DType) -> None:
+    def __init__(self, model: Model, kernel: Kernel, vectors: Any, rows: HostArray, *, is_quick: bool) -> None:
         backend, scheme = kernel.backend, model.scheme
-        self.model, self.kernel, self.dtype = model, kernel, dtype
+        self.model, self.kernel = model, kernel
         # A class's vectors are summed together for all its pairs. Other schemes need no classes.
         sizes = model.n_support if scheme.is_pairwise else [len(rows)]
         self.edges = np.cumulative_sum(sizes, include_initial=True).tolist()
         # Only float32 leaves entries out, so only there do places matter.
         self.negligible, order = 0.0, np.arange(len(rows))
-        if dtype != backend.real and skippable_share(kernel, vectors, rows):
+        if is_quick and skippable_share(kernel, vectors, rows):
             placed = order_by_place(vectors, rows)
             by_class = np.argsort(np.searchsorted(self.edges, placed, "right"), kind="stable")
             self.negligible, order = NEGLIGIBLE_ENTRY, placed[by_class]
-        self.order, self.embedding = order, kernel.embed(vectors, rows[order], dtype)
-        self.coefficients = backend.array(model.dual_coef.take(order, axis=1), dtype)
+        found = kernel.quick_embedding(vectors, rows[order], may_round=True) if is_quick else None
+        self.order, self.is_quick = order, found is not None
+        self.embedding, self.dtype = found or (kernel.embed(vectors, rows[order], backend.real), backend.real)
+        self.coefficients = backend.array(model.dual_coef.take(order, axis=1), self.embedding.points.dtype)
         self.intercept = backend.array(model.intercept)
         if scheme.is_pairwise:
             first, second = scheme.pairs
@@ -66,7 +68,7 @@ class Expansion:
         """The modelled error of each float32 decision value."""
         noise, size = (self.kernel.backend.array(array[:, None]) for array in (embedded.noise, embedded.size))
         # The last two terms are worst cases already, so the safety factor is not to widen them.
-        rounding = Rounding(self.kernel.float32_eps, FLOAT32_EPS / SAMPLE_SAFETY, self.negligible / SAMPLE_SAFETY)
+        rounding = Rounding(max(embedded.points.eps, self.embedding.points.eps), FLOAT32_EPS / SAMPLE_SAFETY, self.negligible / SAMPLE_SAFETY)
         return rounding.error(noise, size, *self._norms)
 
     @cached_property
@@ -86,7 +88,7 @@ class Predictor:
     def __init__(self, model: Model, backend: Backend, home: Backend, known_sums: Array, *, sparsify: bool) -> None:
         self.model, self.backend, self.home, self._known_sums = model, backend, home, known_sums
         self.decider = Decider(model.scheme, backend)
-        self._expansions: dict[DType, Expansion] = {}
+        self._expansions: dict[bool, Expansion] = {}
         self.kernel: Kernel | None = None
         if model.coef is not None:
             self._weight_vectors = WeightVectors(model.coef, backend)
@@ -128,7 +130,7 @@ class Predictor:
         decider, n_rows, kernel = self.decider, count_samples(X), self.kernel
         if kernel is None or not self._gains_from_float32(X, kernel):
             return self.evaluate(X, decider.winners, backend_of(None))
-        quick = self._expansion(kernel, self.backend.xp.float32)
+        quick = self._expansion(kernel, is_quick=True)
         safety, order = self._safety(X, quick), np.arange(n_rows)
         for part in spans(n_rows, ORDERED_ROWS) if quick.negligible else ():
             if skippable_share(kernel, X, order[part]):
@@ -155,8 +157,7 @@ class Predictor:
             kernel, n_entries
         ):
             return False
-        quick = self._expansion(kernel, self.backend.xp.float32)
-        return quick.embedding.suits_float32() and bool(1e-9 < np.abs(self.model.dual_coef).max() < 1e9)
+        return self._expansion(kernel, is_quick=True).is_quick and bool(1e-9 < np.abs(self.model.dual_coef).max() < 1e9)
 
     def _safety(self, X: Any, quick: Expansion) -> float:
         """The factor that puts the modelled errors well beyond those found on a sample of rows."""
@@ -168,17 +169,17 @@ class Predictor:
     def _decisions(self, X: Any, rows: HostArray) -> Array:
         backend, model = self.backend, self.model
         if self.kernel is not None:
-            return self._expansion(self.kernel, backend.real).decisions(self.kernel.embed(X, rows, backend.real))
+            return self._expansion(self.kernel, is_quick=False).decisions(self.kernel.embed(X, rows, backend.real))
         if self._known_sums is not None:
             sums = backend.take(backend.array(self._known_sums), rows)
         else:
             sums = backend.zeros((len(rows), 1)) if model.coef is None else self._weight_vectors.times(X, rows)
         return sums + backend.array(model.intercept)
 
-    def _expansion(self, kernel: Kernel, dtype: DType) -> Expansion:
-        if dtype not in self._expansions:
-            self._expansions[dtype] = Expansion(self.model, kernel, self._vectors, self._rows, dtype)
-        return self._expansions[dtype]
+    def _expansion(self, kernel: Kernel, *, is_quick: bool) -> Expansion:
+        if is_quick not in self._expansions:
+            self._expansions[is_quick] = Expansion(self.model, kernel, self._vectors, self._rows, is_quick=is_quick)
+        return self._expansions[is_quick]
 
     def _row_tiles(self, n_rows: int) -> list[slice]:
         """So many rows at a time that their points, and their tables of class pairs, each stay within a tile."""

@@ -61,7 +61,7 @@ def test_tensor_cores_keep_to_their_stated_error(cupy, monkeypatch, name, n_feat
     monkeypatch.setattr(type(backend), "tile_entries", 2**18)  # So that both sides are split in parts.
     kernel, (points, _, noise) = embedded(backend, name, X, np.float32)
     errors = np.abs(kernel.entries(points, points).get() - definition(name, X)) / np.outer(noise, noise)
-    assert np.sqrt(np.mean(errors**2)) <= kernel.float32_eps and errors.max() <= 4 * kernel.float32_eps < 2**-14
+    assert np.sqrt(np.mean(errors**2)) <= points.eps and errors.max() <= 4 * points.eps < 2**-14
 
 
 @given(rngs, st.sampled_from([16, 2000]), st.sampled_from([1, 3, 40]))

@@ -89,7 +89,7 @@ class CompiledCudaBackend(CudaBackend):
 
     def product_error(self, width: float) -> float:
         """Tensor cores round each partial sum towards zero, so their errors add up."""
-        return width / TENSOR_CORE_ERROR_WIDTH if self.has_quick_tensor_cores and width + 2 >= TENSOR_CORES_FROM else 1
+        return width / TENSOR_CORE_ERROR_WIDTH if self.has_quick_tensor_cores and width >= TENSOR_CORES_FROM else 1
 
     def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
         if not table.flags.c_contiguous:

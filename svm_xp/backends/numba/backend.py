@@ -23,6 +23,15 @@ class CompiledCpuBackend(CpuBackend):
         """Numba takes a while to import, so that waits for the first use."""
         return import_module("svm_xp.backends.numba.loops")
 
+    @property
+    def integer_lanes(self) -> int:
+        return self.loops.LANES
+
+    def integer_products_into(self, left: Array, left_terms: Array, right: Array, right_terms: Array, out: Array) -> None:
+        is_tiny = min(out.shape) < self.loops.COLUMNS
+        multiply = super().integer_products_into if is_tiny else self.loops.integer_products_into
+        multiply(left, left_terms, right, right_terms, out)
+
     def apply(self, name: str, tile: Array) -> None:
         if name == "exp":
             self.loops.exp_in_place(tile.reshape(-1, copy=False))

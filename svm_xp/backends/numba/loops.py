@@ -1,17 +1,21 @@
 """The entry points: serial loops that release the GIL and that LLVM vectorises."""
 
 from svm_xp.backends.numba.elementwise import exp_in_place, power_in_place
+from svm_xp.backends.numba.integer_products import COLUMNS, LANES, integer_products_into
 from svm_xp.backends.numba.kernel_sums import Rows, add_kernel_sums
 from svm_xp.backends.numba.products import add_weighted_rows, distances_into
 from svm_xp.backends.numba.smo import smo
 from svm_xp.backends.numba.sparse import sparse_product_into
 
 __all__ = [
+    "COLUMNS",
+    "LANES",
     "Rows",
     "add_kernel_sums",
     "add_weighted_rows",
     "distances_into",
     "exp_in_place",
+    "integer_products_into",
     "power_in_place",
     "smo",
     "sparse_product_into",

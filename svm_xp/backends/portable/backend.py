@@ -249,6 +249,17 @@ class Backend:
         """The error of `product_into` on rows so wide, as a multiple of what plain float32 makes."""
         return 1.0
 
+    @property
+    def integer_lanes(self) -> int:
+        """The 32-bit sums over which `integer_products_into` spreads a product, or 0 if it is no quicker than floats."""
+        return 0
+
+    def integer_products_into(self, left: Array, left_terms: Array, right: Array, right_terms: Array, out: Array) -> None:
+        """`left @ right.T` for int16 rows, times both rows' first terms, plus their second ones."""
+        xp = self.xp
+        products = xp.astype(left, out.dtype) @ xp.astype(right, out.dtype).T
+        out[...] = products * (left_terms[:, :1] * right_terms[:, 0]) + (left_terms[:, 1:] + right_terms[:, 1])
+
     def apply(self, name: str, tile: Array) -> None:
         """Replace each entry by the Array API's elementwise function `name` of it."""
         tile[...] = getattr(self.xp, name)(tile)
