@@ -68,7 +68,11 @@ class Expansion:
         """The modelled error of each float32 decision value."""
         noise, size = (self.kernel.backend.array(array[:, None]) for array in (embedded.noise, embedded.size))
         # The last two terms are worst cases already, so the safety factor is not to widen them.
-        rounding = Rounding(max(embedded.points.eps, self.embedding.points.eps), FLOAT32_EPS / SAMPLE_SAFETY, self.negligible / SAMPLE_SAFETY)
+        rounding = Rounding(
+            max(embedded.points.eps, self.embedding.points.eps),
+            FLOAT32_EPS / SAMPLE_SAFETY,
+            self.negligible / SAMPLE_SAFETY,
+        )
         return rounding.error(noise, size, *self._norms)
 
     @cached_property

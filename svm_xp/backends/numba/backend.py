@@ -27,7 +27,9 @@ class CompiledCpuBackend(CpuBackend):
     def integer_lanes(self) -> int:
         return self.loops.LANES
 
-    def integer_products_into(self, left: Array, left_terms: Array, right: Array, right_terms: Array, out: Array) -> None:
+    def integer_products_into(
+        self, left: Array, left_terms: Array, right: Array, right_terms: Array, out: Array
+    ) -> None:
         is_tiny = min(out.shape) < self.loops.COLUMNS
         multiply = super().integer_products_into if is_tiny else self.loops.integer_products_into
         multiply(left, left_terms, right, right_terms, out)

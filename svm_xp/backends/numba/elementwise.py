@@ -4,37 +4,48 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy.special
+from llvmlite import ir
+from numba.extending import intrinsic
 
-from svm_xp.backends.numba.compiler import bits_of, float_of, helper, like, loop
+from svm_xp.backends.numba.compiler import helper, like, loop
+from svm_xp.backends.numba.vectors import NARROW_VECTOR_BYTES, load_narrow, scaled, store
 
-TAYLOR = tuple(1 / math.factorial(order) for order in range(13))
 LOG_2 = math.log(2)
+# `(2**r - 1) / r` for `|r| <= 1/2`. In float32, interpolating at Chebyshev's points saves a term of the Taylor series.
+_FITTED = np.polynomial.Chebyshev.interpolate(lambda r: LOG_2 * scipy.special.exprel(LOG_2 * r), 4, [-0.5, 0.5])
+SERIES = {
+    32: _FITTED.convert(kind=np.polynomial.Polynomial).coef.tolist(),
+    64: [LOG_2**order / math.factorial(order) for order in range(1, 13)],
+}
+LOWEST = {32: -50 / LOG_2, 64: -600 / LOG_2}  # Results far below rounding become 0, since subnormal ones are slow.
 
 
-@helper
-def _exp(x: Any, order: int, mantissa_bits: int, lowest: float) -> Any:
-    """`2**k * exp(r)`, with `k` whole and `r` small enough for a short Taylor series."""
-    # A float this large has no fraction, so adding it rounds and leaves k in the low bits.
-    rounder = like(1.5 * (1 << mantissa_bits), x)
-    rounded = x * like(1 / LOG_2, x) + rounder
-    r = x - (rounded - rounder) * like(LOG_2, x)
-    series = like(TAYLOR[order], x)
-    for term in range(order - 1, -1, -1):
-        series = series * r + like(TAYLOR[term], x)
-    k = bits_of(rounded)
-    result = series * float_of(like((k << mantissa_bits) + bits_of(like(1, x)), k))
-    return like(0, x) if x < like(lowest, x) else result
+@intrinsic
+def exp2(_: Any, vector: Any) -> Any:
+    """`2**k * 2**r`, with `k` whole and `r` small enough for a short series. For arguments up to about 120."""
+    bits = vector.dtype.bitwidth
+    mantissa_bits = np.finfo(vector.dtype.name).nmant
 
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        [x], whole_numbers = arguments, ir.VectorType(ir.IntType(bits), vector.lanes)
 
-@helper
-def exp_of(values: Any) -> None:
-    """For arguments up to about 80. Results far below rounding become 0: subnormals are slow."""
-    if values.itemsize == 4:
-        for index in range(values.size):
-            values[index] = _exp(np.float32(values[index]), 6, 23, -50.0)
-    else:
-        for index in range(values.size):
-            values[index] = _exp(np.float64(values[index]), 12, 52, -600.0)
+        def constant(value: float, kind: Any = x.type) -> Any:
+            return kind([kind.element(value)] * vector.lanes)
+
+        # A float this large has no fraction, so adding it rounds and leaves k in the low bits.
+        rounder = constant(1.5 * 2**mantissa_bits)
+        rounded = builder.fadd(x, rounder)
+        r, series = builder.fsub(x, builder.fsub(rounded, rounder)), constant(SERIES[bits][-1])
+        for coefficient in [*SERIES[bits][-2::-1], 1.0]:
+            series = builder.fadd(
+                builder.fmul(series, r, flags=["contract"]), constant(coefficient), flags=["contract"]
+            )
+        exponent = builder.shl(builder.bitcast(rounded, whole_numbers), constant(mantissa_bits, whole_numbers))
+        result = builder.bitcast(builder.add(builder.bitcast(series, whole_numbers), exponent), x.type)
+        return builder.select(builder.fcmp_ordered("<", x, constant(LOWEST[bits])), constant(0.0), result)
+
+    return vector(vector), build
 
 
 @helper
@@ -54,7 +65,14 @@ def raise_to(values: Any, degree: int, squares: Any) -> None:
 
 @loop
 def exp_in_place(values: Any) -> None:
-    exp_of(values)
+    width = NARROW_VECTOR_BYTES // values.itemsize
+    whole = values.size // width * width
+    rest = np.zeros(width, values.dtype)
+    rest[: values.size - whole] = values[whole:]
+    for run in values[:whole], rest:
+        for start in range(0, run.size, width):
+            store(run, start, exp2(scaled(1 / LOG_2, load_narrow(run, start))))
+    values[whole:] = rest[: values.size - whole]
 
 
 @loop

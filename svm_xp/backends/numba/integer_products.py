@@ -34,7 +34,9 @@ def _store_tile(_: Any, left: Any, right: Any, out: Any, row: Any, column: Any) 
             return builder.bitcast(builder.gep(array.data, [builder.add(start, column)]), kind.as_pointer())
 
         def lanes_of(first: Any, second: Any, lanes: range) -> Any:
-            return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(sums.element, len(lanes)), list(lanes)))
+            return builder.shuffle_vector(
+                first, second, ir.Constant(ir.VectorType(sums.element, len(lanes)), list(lanes))
+            )
 
         def evens_and_odds(first: Any, second: Any) -> list[Any]:
             return [lanes_of(first, second, range(start, 2 * LANES, 2)) for start in (0, 1)]
@@ -43,7 +45,10 @@ def _store_tile(_: Any, left: Any, right: Any, out: Any, row: Any, column: Any) 
         width = builder.extract_value(left.shape, 1)
         with cgutils.for_range_slice(builder, width.type(0), width, width.type(2 * LANES)) as (feature, _):
             rows, columns = (
-                [builder.sext(builder.load(address(array, first, i, feature, pairs), align=2), products) for i in range(n)]
+                [
+                    builder.sext(builder.load(address(array, first, i, feature, pairs), align=2), products)
+                    for i in range(n)
+                ]
                 for array, first, n in ((left, row, ROWS), (right, column, COLUMNS))
             )
             for total, product in zip(totals, (builder.mul(a, b) for a in rows for b in columns), strict=True):

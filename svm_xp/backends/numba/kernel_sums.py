@@ -11,7 +11,7 @@ import numba
 import numpy as np
 
 from svm_xp.backends.numba.compiler import helper, loop, summing_helper
-from svm_xp.backends.numba.elementwise import exp_of, raise_to
+from svm_xp.backends.numba.elementwise import LOG_2, exp2, raise_to
 from svm_xp.backends.numba.vectors import NARROW_VECTOR_BYTES, add_scaled, store
 from svm_xp.backends.numba.vectors import load_narrow as load
 
@@ -43,7 +43,8 @@ def add_kernel_sums(
     for i in range(n_sources):
         size += _extent(sources, i)[1]
     packed = np.empty(n_sources + 1, np.uint32), np.empty(size, np.uint32), np.empty((size, 2), dtype)
-    _pack(sources, n_columns, width, packed, np.zeros((n_columns, 2), dtype))
+    unit = 1 / LOG_2 if degree < 0 else 1.0  # Powers of 2 are quicker than powers of e.
+    _pack(sources, n_columns, width, unit, packed, np.zeros((n_columns, 2), dtype))
 
     is_used = np.zeros((n_chunks, len(weights)), np.bool_)
     for p in range(len(weights)):
@@ -70,7 +71,7 @@ def add_kernel_sums(
             _list_near_pairs(boxes, far, near, near_starts)
         for first in range(leaf, stop if near_starts[-1] else 0, width):
             count = min(width, stop - first)
-            _spread(targets, first, count, n_columns, width, panel, True)
+            _spread(targets, first, count, n_columns, width, panel, unit)
             for chunk in range(n_chunks):
                 pairs = near[near_starts[chunk] : near_starts[chunk + 1]]
                 if pairs.size:
@@ -79,7 +80,7 @@ def add_kernel_sums(
                         if is_used[chunk, p]:
                             _add_tile(weights[p], pairs, tile, panel, width, scratch, out[p, first : first + count])
             if not targets.stride:
-                _spread(targets, first, count, n_columns, width, panel, False)
+                _spread(targets, first, count, n_columns, width, panel, 0.0)
 
 
 @numba.njit
@@ -100,18 +101,18 @@ def _extent(side: Rows, i: int) -> tuple[int, int, int]:
 
 
 @helper
-def _pack(sources: Rows, n_columns: int, width: int, packed: Any, pair: Any) -> None:
-    """For each two sources, list the places in the panel that either needs, with both their values."""
+def _pack(sources: Rows, n_columns: int, width: int, unit: float, packed: Any, pair: Any) -> None:
+    """For each two sources, list the places in the panel that either needs, with both their values times `unit`."""
     starts, places, values = packed
     starts[0] = size = 0
     for first in range(0, sources.rows.size, 2):
         both = range(first, min(first + 2, sources.rows.size))
         places[size], values[size, 1] = n_columns * width, 0
         for i in both:
-            values[size, i - first] = sources.offsets[sources.rows[i]]
+            values[size, i - first] = unit * sources.offsets[sources.rows[i]]
             start, count, first_column = _extent(sources, i)
             for at in range(count):
-                pair[sources.columns[first_column + at], i - first] = sources.values[start + at]
+                pair[sources.columns[first_column + at], i - first] = unit * sources.values[start + at]
         size += 1
         for i in both:
             start, count, first_column = _extent(sources, i)
@@ -161,14 +162,14 @@ def _squared_gap(box: Any, other: Any) -> Any:
 
 
 @helper
-def _spread(targets: Rows, first: int, count: int, n_columns: int, width: int, panel: Any, keep: bool) -> None:
-    """Write these targets into the panel's lanes, or wipe them from it."""
+def _spread(targets: Rows, first: int, count: int, n_columns: int, width: int, panel: Any, unit: float) -> None:
+    """Write these targets into the panel's lanes, with their offsets times `unit`. With 0, wipe them from it."""
     for lane in range(count):
-        panel[(n_columns + 1) * width + lane] = targets.offsets[targets.rows[first + lane]]
+        panel[(n_columns + 1) * width + lane] = unit * targets.offsets[targets.rows[first + lane]]
         start, length, first_column = _extent(targets, first + lane)
         for at in range(length):
             place = np.uint64(targets.columns[np.uint64(first_column + at)] * width + lane)
-            panel[place] = targets.values[np.uint64(start + at)] if keep else 0
+            panel[place] = targets.values[np.uint64(start + at)] if unit else 0
 
 
 @helper
@@ -181,11 +182,11 @@ def _fill_tile(
         for at in range(np.uint64(starts[pairs[number]]), np.uint64(starts[pairs[number] + 1])):
             column = load(panel, places[at])
             first, second = add_scaled(first, values[at, 0], column), add_scaled(second, values[at, 1], column)
+        if degree < 0:
+            first, second = exp2(first), exp2(second)
         store(tile, 2 * number * width, first)
         store(tile, (2 * number + 1) * width, second)
-    if degree < 0:
-        exp_of(tile[: 2 * pairs.size * width])
-    else:
+    if degree >= 0:
         raise_to(tile[: 2 * pairs.size * width], degree, scratch)
 
 

@@ -56,15 +56,23 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, types.intp, vector), build
 
 
+def _times(builder: Any, weight: Any, vector: Any) -> Any:
+    blank, index = ir.Constant(vector.type, ir.Undefined), ir.IntType(32)
+    first = builder.insert_element(blank, weight, index(0))
+    weights = builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(index, vector.type.count), None))
+    return builder.fmul(weights, vector, flags=["contract"])
+
+
+@intrinsic
+def scaled(_: Any, weight: Any, vector: Any) -> Any:
+    return vector(vector.dtype, vector), lambda context, builder, signature, arguments: _times(builder, *arguments)
+
+
 @intrinsic
 def add_scaled(_: Any, total: Any, weight: Any, vector: Any) -> Any:
     """`total + weight * vector`."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        blank, index = ir.Constant(arguments[0].type, ir.Undefined), ir.IntType(32)
-        first = builder.insert_element(blank, arguments[1], index(0))
-        weights = builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(index, total.lanes), None))
-        product = builder.fmul(weights, arguments[2], flags=["contract"])
-        return builder.fadd(arguments[0], product, flags=["contract"])
+        return builder.fadd(arguments[0], _times(builder, *arguments[1:]), flags=["contract"])
 
     return total(total, total.dtype, vector), build

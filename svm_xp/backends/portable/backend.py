@@ -254,7 +254,9 @@ class Backend:
         """The 32-bit sums over which `integer_products_into` spreads a product, or 0 if it is no quicker than floats."""
         return 0
 
-    def integer_products_into(self, left: Array, left_terms: Array, right: Array, right_terms: Array, out: Array) -> None:
+    def integer_products_into(
+        self, left: Array, left_terms: Array, right: Array, right_terms: Array, out: Array
+    ) -> None:
         """`left @ right.T` for int16 rows, times both rows' first terms, plus their second ones."""
         xp = self.xp
         products = xp.astype(left, out.dtype) @ xp.astype(right, out.dtype).T
