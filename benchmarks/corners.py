@@ -31,6 +31,29 @@ def torch_tensors(X, y):
     return importlib.import_module("torch").asarray(X), y
 
 
+def fingerprints():
+    """4,000 molecules of 2,048 bits, whose class depends on a few of them."""
+    rng = np.random.default_rng(0)
+    bits = rng.random((4000, 2048)) < np.geomspace(0.4, 0.004, 2048)
+    return bits.astype(float), (bits[:, :40] @ rng.normal(size=40) > 0).astype(int)
+
+
+def tanimoto(A, B):
+    shared = A @ B.T
+    return shared / (A.sum(axis=1)[:, None] + B.sum(axis=1) - shared)
+
+
+def words():
+    """Each is a row of character codes, which is how scikit-learn must be given strings."""
+    codes = np.random.default_rng(0).integers(97, 101, size=(600, 30))
+    return codes.astype(float), ((codes[:, 1:] == codes[:, :-1]).sum(axis=1) > 7).astype(int)
+
+
+def shared_trigrams(A, B):
+    left, right = ([{bytes(row[i : i + 3]) for i in range(28)} for row in side.astype(np.uint8)] for side in (A, B))
+    return np.array([[len(a & b) for b in right] for a in left]) / 28
+
+
 # Each has its data, its parameters, and the method to time after `fit`.
 CORNERS = {
     "sorted by class": (changed(lambda X, y: (X[np.argsort(y)], np.sort(y))), {}),
@@ -41,6 +64,8 @@ CORNERS = {
     "10,000 features": (lambda: data(2000, 10_000), {}),
     "2,000 features": (lambda: data(10_000, 2000), {}),
     "500 features": (lambda: data(n_features=500), {}),
+    "300 features": (lambda: data(n_features=300), {}),
+    "few support vectors": (lambda: data(5000, class_sep=4, flip_y=0), {}),
     "outliers": (changed(with_outliers), {"gamma": 0.02}),
     "tiny gamma": (data, {"gamma": 1e-7}),
     "huge gamma": (data, {"gamma": 100}),
@@ -61,6 +86,8 @@ CORNERS = {
     "predict_proba": (lambda: data(n_classes=10), {"probability": True}, "predict_proba"),
     "precomputed": (changed(lambda X, y: (rbf_kernel(X, gamma=0.02), y)), {"kernel": "precomputed"}),
     "callable": (data, {"kernel": rbf_kernel}),
+    "Tanimoto": (fingerprints, {"kernel": tanimoto}),
+    "strings": (words, {"kernel": shared_trigrams}),
 }
 
 

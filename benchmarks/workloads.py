@@ -38,6 +38,7 @@ class Workload:
     scaling: str | None = None  # "z", "0-1" or "bytes"
     target: str | None = None  # A key of TARGETS.
     sparse: bool = False
+    labels_below: int | None = None
 
     @property
     def is_generated(self):
@@ -45,15 +46,31 @@ class Workload:
         return self.source in SHAPES and not path.exists()
 
     def load(self):
+        X, y = self._shuffled()
+        X, y = X[: self.rows], y[: self.rows]
+        return SCALINGS[self.scaling](self._as_given(X)), TARGETS[self.target](y)
+
+    def split(self, n_held_out):
+        """`X, y, X_held_out, y_held_out`, scaled together. The held-out rows follow the workload's own, if enough do."""
+        X, y = self._shuffled()
+        n_rows = min(len(y), (self.rows or len(y)) + n_held_out)
+        X, y, cut = SCALINGS[self.scaling](self._as_given(X[:n_rows])), TARGETS[self.target](y[:n_rows]), -min(n_held_out, n_rows // 5)
+        return X[:cut], y[:cut], X[cut:], y[cut:]
+
+    def _shuffled(self):
         if self.source == "waves":
             X, y = waves(self.rows, self.columns)
+        elif self.source == "classification":
+            X, y = datasets.make_classification(self.rows, self.columns, random_state=0)
         else:
             X, y = generate(self.source) if self.is_generated else read(self.source)
-        order = np.random.default_rng(0).permutation(len(y))[: self.rows]
-        X, y = X[order][:, : self.columns].astype(np.float64), y[order]
-        if sp.issparse(X) and not self.sparse:
-            X = X.toarray()
-        return SCALINGS[self.scaling](X), TARGETS[self.target](y)
+        order = np.random.default_rng(0).permutation(len(y))
+        order = order if self.labels_below is None else order[y[order] < self.labels_below]
+        return X[order], y[order]
+
+    def _as_given(self, X):
+        X = X[:, : self.columns].astype(np.float64)
+        return X.toarray() if sp.issparse(X) and not self.sparse else X
 
 
 SCALINGS = {None: lambda X: X, "z": scale, "0-1": minmax_scale, "bytes": lambda X: X / 255}
@@ -143,6 +160,12 @@ SMALL = {
     "digits": Workload("digits", "SVC", scaling="z"),
     "diabetes": Workload("diabetes", "SVR", scaling="z", target="z"),
 }
+TINY = {
+    "tiny-svc": Workload("magic", "SVC", rows=60, scaling="z"),
+    "tiny-oneclass": Workload("magic", "OneClassSVM", {"nu": 0.1}, 60, scaling="z"),
+    "tiny-svr": Workload("kin8nm", "SVR", rows=60, scaling="z", target="z"),
+    "tiny-linear": Workload("classification", "SVC", {"kernel": "linear"}, 100, 5000),
+}
 SCALING = {f"covtype-{rows}k": covtype(1000 * rows) for rows in (20, 50, 100, 200)}
 LARGE = {
     "fashion-60k": Workload("fashion", "SVC", FASHION_MODEL, scaling="bytes"),
@@ -159,11 +182,12 @@ MILLION = {"waves-1m": Workload("waves", "SVC", {"gamma": 0.1}, 1_000_000, 10, t
 SEARCHES = {
     "magic-search": Workload("magic", "SVC", rows=8000, scaling="z"),
     "kin8nm-search": Workload("kin8nm", "SVR", rows=4000, scaling="z", target="z"),
+    "letter-8": Workload("letter", "SVC", rows=4000, scaling="z", labels_below=8),
 }
 HARD = {
     "unscaled-C1": Workload("breast_cancer", "SVC", {"kernel": "linear", "C": 1}),
     "unscaled-C1000": Workload("breast_cancer", "SVC", {"kernel": "linear", "C": 1000}),
     "ijcnn1-linear-C1000": Workload("ijcnn1", "SVC", {"kernel": "linear", "C": 1000}),
 }
-WORKLOADS = MAIN | SMALL | SCALING | LARGE | LOCAL | MILLION | SEARCHES | HARD
-GROUPS = {"main": MAIN, "small": SMALL, "scaling": SCALING, "large": LARGE, "local": LOCAL, "hard": HARD}
+WORKLOADS = MAIN | SMALL | TINY | SCALING | LARGE | LOCAL | MILLION | SEARCHES | HARD
+GROUPS = {"main": MAIN, "small": SMALL, "tiny": TINY, "scaling": SCALING, "large": LARGE, "local": LOCAL, "hard": HARD}

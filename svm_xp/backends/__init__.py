@@ -5,7 +5,7 @@ chooses a faster subclass.
 """
 
 from svm_xp.backends.portable.backend import Array, Backend, DType, HostArray, fusable, to_host
-from svm_xp.backends.selection import backend_of, holder_of_queries, is_device_array, select_backend
+from svm_xp.backends.selection import backend_of, holder_of_queries, is_device_array, select_backend, without_compiler
 from svm_xp.backends.sparse_rows import SparseRows
 
 __all__ = [
@@ -20,4 +20,5 @@ __all__ = [
     "is_device_array",
     "select_backend",
     "to_host",
+    "without_compiler",
 ]

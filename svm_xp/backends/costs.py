@@ -75,7 +75,7 @@ CUDA = Costs(
     step=(800, 0),
     scan=0.01,
     flop=0.00005,
-    call=20_000,
+    call=10_000,
     wait=20_000,
     least_work=1e3,
     set_sizes=(1024, 1024),
@@ -83,7 +83,7 @@ CUDA = Costs(
     max_whole=1024,
     max_sets=64,
     side_by_side=128,
-    calls_per_round=15,
+    calls_per_round=30,
 )
 # The same in CuPy's own calls, with entries that pass through memory.
 CUPY = replace(CUDA, entry=(0.006, 0.00005), sparse_entry=(0.1, 0.001), step=(500_000, 0), calls_per_round=150)

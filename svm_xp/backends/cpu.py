@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from svm_xp.backends.portable.backend import Array, AssigningBackend, DType, Item, Result, to_host
+from svm_xp.backends.sparse_rows import SparseRows
 from svm_xp.runtime import blas, threads
 
 
@@ -58,3 +60,14 @@ class CpuBackend(AssigningBackend):
 
     def top_k(self, scores: Array, k: int) -> Array:
         return scores.argpartition(-k, axis=1)[:, -k:]
+
+    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
+        out[...] = cdist(left, right, "sqeuclidean" if power == 2 else "cityblock")
+
+    def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
+        """A few rows against most of a matrix, as in predicting them, are quickest made dense."""
+        matrix = right.matrix
+        if len(left.rows) * matrix.shape[1] > 2 * self.tile_entries or 2 * len(right.rows) < matrix.shape[0]:
+            return super().sparse_product_into(left, right, out)
+        products = (matrix @ left.own_matrix().toarray().T)[right.rows]
+        out[...] = products.T + left.own_offsets()[:, None] + right.own_offsets()

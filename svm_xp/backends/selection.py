@@ -60,6 +60,11 @@ def holder_of_queries(home: Backend, backend: Backend) -> Backend:
     return home if isinstance(backend, CudaBackend) and not isinstance(home, CudaBackend) else backend
 
 
+def without_compiler(backend: Backend) -> Backend:
+    """NumPy alone in place of Numba, which takes half a second and 100 MB to load."""
+    return _cpu(False) if isinstance(backend, CompiledCpuBackend) else backend
+
+
 def _compiled() -> bool:
     return os.environ.get("SVM_XP_COMPILED") != "0"
 

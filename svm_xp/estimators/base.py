@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from svm_xp.backends import Array, Backend, HostArray, backend_of, holder_of_queries, select_backend, to_host
+from svm_xp.backends import Array, Backend, HostArray, backend_of, holder_of_queries, select_backend, to_host, without_compiler
 from svm_xp.backends.cuda.backend import NoGpuError
 from svm_xp.estimators import fitting, validation
 from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of, wants_probabilities
@@ -26,6 +26,8 @@ from svm_xp.problems.scheme import Scheme
 from svm_xp.problems.trainer import Data
 from svm_xp.storage import export, model_state
 from svm_xp.storage.storable import Storable
+
+FEW_ROWS = 9
 
 
 class BaseSVM(Storable, BaseEstimator, ABC):
@@ -171,13 +173,14 @@ class BaseSVM(Storable, BaseEstimator, ABC):
             backend = self._backend(home) if self._known_sums is None else backend_of(None)
         except NoGpuError:  # A model from a GPU still predicts on a machine without one.
             backend = select_backend(home, None)
-        # For one row, arranging threads or a sparse form would take longer than the prediction.
-        one_row = getattr(X, "shape", ())[:1] == (1,)
-        with backend.running(0 if one_row else self.n_threads):
+        # For a few rows, arranging threads or a sparse form, or loading a compiler, would outlast the prediction.
+        is_few = (getattr(X, "shape", ()) or [FEW_ROWS])[0] < FEW_ROWS
+        backend = without_compiler(backend) if is_few else backend
+        with backend.running(0 if is_few else self.n_threads):
             kernel, has_names = self._model.kernel.name, hasattr(self, "feature_names_in_")
             checked = validation.checked_features(X, holder_of_queries(home, backend), self, kernel)
-            if (key := (backend, home, one_row)) not in self._predictors:
-                self._predictors[key] = Predictor(self._model, backend, home, self._known_sums, sparsify=not one_row)
+            if (key := (backend, home, is_few)) not in self._predictors:
+                self._predictors[key] = Predictor(self._model, backend, home, self._known_sums, sparsify=not is_few)
             if not (callable(kernel) or self._predictors[key].checks_its_rows):
                 check_finite(checked)
             if callable(kernel):  # It may take samples of any width, but columns must not change places.

@@ -5,6 +5,7 @@ comparisons: `z_i @ z_j + u_i + u_j`, and the sum of `|z_i - z_j| ** power`.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ import scipy.sparse as sp
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
 from svm_xp.backends.sparse_rows import row_sums
 from svm_xp.kernels.rounding import FLOAT32_EPS
+from svm_xp.kernels.samples import take_samples
 from svm_xp.runtime.spans import spans
 
 # BLAS halves the work of `A @ A.T`, which from here on repays adding the offsets apart.
@@ -182,7 +184,7 @@ class SparsePoints:
         return self.backend.array((self.sparse.own_matrix() @ vectors.T).T)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class IndexPoints:
     """Rows of the caller's own data, for a kernel that the caller supplies."""
 
@@ -192,6 +194,10 @@ class IndexPoints:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @cached_property
+    def samples(self) -> Any:
+        return take_samples(self.source, self.rows)
 
     def take(self, rows: Array) -> "IndexPoints":
         return self.span(to_host(rows))

@@ -11,7 +11,7 @@ import numpy as np
 from svm_xp.backends import Array, Backend, DType, HostArray, is_device_array, to_host
 from svm_xp.kernels.formulas import Embedding, Kernel
 from svm_xp.kernels.points import IndexPoints
-from svm_xp.kernels.samples import take_samples
+from svm_xp.runtime import threads
 from svm_xp.runtime.spans import spans
 
 # `K[i, j] - K[j, i]` as a share of the largest entry. The first is float64's rounding, and is ignored. Up to the
@@ -65,9 +65,8 @@ class CallableKernel(Kernel):
         return Embedding(points, size, size)
 
     def fill(self, left: IndexPoints, right: IndexPoints, out: Array) -> None:
-        A = take_samples(left.source, left.rows)
-        with self.lock:
-            entries = self.function(A, A if right is left else take_samples(right.source, right.rows))
+        with self.lock, threads.lent_to_blas():
+            entries = self.function(left.samples, right.samples)
         entries = entries.toarray() if hasattr(entries, "toarray") else entries
         entries = entries if is_device_array(entries) else np.asarray(entries, dtype=np.float64)
         if tuple(entries.shape) != tuple(out.shape):

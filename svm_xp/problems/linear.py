@@ -1,6 +1,7 @@
 """A linear model is a weight vector for each machine, and predicts by one product with them."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from svm_xp.backends import Array, Backend, HostArray, to_host
 from svm_xp.backends.sparse_rows import keep_columns
 from svm_xp.kernels import LinearKernel
 from svm_xp.problems.model import Model
+
+DENSE_FROM_SHARE = 0.1  # Of non-zeros. From here a dense table is several times as quick, for 7 times the memory or less.
 
 
 def with_weight_vectors(model: Model, kernel: LinearKernel, X: Any) -> Model:
@@ -32,18 +35,22 @@ class WeightVectors:
     """`coef`, dense or sparse, ready to multiply rows of either form."""
 
     def __init__(self, coef: Any, backend: Backend) -> None:
-        self.coef, self.backend = coef, backend
-        if sp.issparse(coef):
+        self.backend, self._columns = backend, None
+        if sp.issparse(coef) and coef.nnz < DENSE_FROM_SHARE * coef.shape[0] * coef.shape[1]:
             self._columns = np.unique(coef.indices)
-            self._transposed = sp.csr_array(keep_columns(coef, self._columns).T)
+            self._on_host = sp.csr_array(keep_columns(coef, self._columns).T)
         else:
-            self._transposed = backend.array(coef.T)
+            self._on_host = coef.T.toarray(order="C") if sp.issparse(coef) else np.ascontiguousarray(coef.T)
+
+    @cached_property
+    def _on_device(self) -> Array:
+        return self.backend.array(self._on_host)
 
     def times(self, X: Any, rows: HostArray) -> Array:
         backend = self.backend
-        if sp.issparse(self.coef):
+        if self._columns is not None:
             tile = X[rows] if sp.issparse(X) else sp.csr_array(to_host(backend.take(X, rows)).astype(np.float64))
-            return backend.array((keep_columns(tile, self._columns) @ self._transposed).toarray())
+            return backend.array((keep_columns(tile, self._columns) @ self._on_host).toarray())
         if sp.issparse(X):
-            return backend.array(X[rows] @ self.coef.T)
-        return backend.array(backend.take(X, rows), backend.real) @ self._transposed
+            return backend.array(X[rows] @ self._on_host)
+        return backend.array(backend.take(X, rows), backend.real) @ self._on_device

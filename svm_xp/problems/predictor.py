@@ -48,8 +48,7 @@ class Expansion:
         self.coefficients = backend.array(model.dual_coef.take(order, axis=1), self.embedding.points.dtype)
         self.intercept = backend.array(model.intercept)
         if scheme.is_pairwise:
-            first, second = scheme.pairs
-            self.halves = [backend.array(c * scheme.n_slots + s) for c, s in ((first, second - 1), (second, first))]
+            self.halves = [backend.array(half) for half in scheme.halves]
 
     def decisions(self, embedded: Embedding) -> Array:
         kernel, xp, points, vectors = self.kernel, self.kernel.backend.xp, embedded.points, self.embedding.points
@@ -193,4 +192,5 @@ class Predictor:
         if self.kernel is None:
             return spans(n_rows, tile // 4 // width)
         worth_sharing = n_rows * len(self._rows) * self.kernel.entry_nanoseconds > 2 * self.backend.costs.least_work
+        worth_sharing &= not callable(self.model.kernel.name)  # It gets the threads itself.
         return spans(n_rows, min(tile // width, tile // 256), self.backend.n_threads if worth_sharing else 1)

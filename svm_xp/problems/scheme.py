@@ -31,6 +31,12 @@ class Scheme:
     def n_machines(self) -> int:
         return self.n_classes * (self.n_classes - 1) // 2 if self.is_pairwise else self.n_slots
 
+    @property
+    def halves(self) -> list[HostArray]:
+        """For each pair, where its first and its second class's sums are in a table by class and slot."""
+        first, second = self.pairs
+        return [first * self.n_slots + second - 1, second * self.n_slots + first]
+
     def machine_of(self, first: HostArray, second: HostArray) -> HostArray:
         """Pairs `first < second` count up as (0, 1), (0, 2), ... The first class is the positive."""
         return first * self.n_classes - first * (first + 3) // 2 + second - 1

@@ -64,6 +64,19 @@ class ProcessLimit:
                 _set(self.original, per_thread=False)
                 self.original = []
 
+    @contextmanager
+    def raised_to(self, n_threads: int) -> Iterator[None]:
+        """Lend BLAS some of its threads again, unless another call counts on the limit."""
+        with self.lock:
+            if is_lent := len(self.holders) == 1 and n_threads > 1:
+                _set([min(count, n_threads) for count in self.original], per_thread=False)
+        try:
+            yield
+        finally:
+            with self.lock:
+                if is_lent and self.original:
+                    _set(None, per_thread=False)
+
     def forget_holders(self) -> None:
         """A forked child inherits the parent's calls but not the threads that would end them."""
         self.lock, self.holders = threading.Lock(), set()

@@ -143,7 +143,7 @@ class NewtonSystem:
 
         parts = spans(n_variables, max(256, backend.tile_entries // 8 // n_rows), backend.n_threads)
         inner = to_host(sum(backend.map(eliminated, parts))) + np.diag(np.arange(n_rows) < problem.rank)
-        border = to_host(xp.take(rows, self.soft[0, :], axis=1))
+        border = to_host(backend.take(rows.T, self.soft[0, :])).T
         matrix = np.block([[np.diag(to_host(stiffness[self.soft[0, :]])), border.T], [border, -inner]])
         self.lu, self.pivots, _ = lapack.dgetrf(matrix)
 

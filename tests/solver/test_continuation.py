@@ -1,13 +1,22 @@
 """The start that one value of C hands to the next."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import svm_xp
+from svm_xp.backends.cuda.compiled import CompiledCudaBackend
 from svm_xp.problems import trainer
 from svm_xp.solver import carry_over
 from tests.data import blobs
+
+
+@pytest.fixture(autouse=True)
+def one_step_at_a_time(monkeypatch):
+    """As on a GPU that a single step of the path fills."""
+    monkeypatch.setattr(CompiledCudaBackend, "costs", replace(CompiledCudaBackend.costs, side_by_side=2))
 
 
 def hand_over(monkeypatch, gamma, Cs):

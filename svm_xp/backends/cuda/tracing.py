@@ -192,7 +192,8 @@ class Tracer:
 
     def pick(self, matrix: Value, rows: Value, columns: Value) -> Value:
         row = matrix if rows is self._own_row else self.rows(matrix, rows)
-        return derived(row.dtype, columns.width, [row, columns], lambda s, t: s.read(row, s.read(columns, t)))
+        element = lambda scope, t: scope.read(row, scope.read(columns, t))  # noqa: E731
+        return derived(row.dtype, columns.width, [row, columns], element, columns.is_flat)
 
     def put(self, matrix: Value, rows: Value, columns: Value | None, values: Any) -> Value:
         buffer, values = self.program.stored(matrix), as_value(self.program, values, matrix.dtype)
