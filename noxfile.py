@@ -47,7 +47,7 @@ def cupy(session):
         session.install(".[test,cuda13]", "torch")
     else:
         place, options = "the simulated device, not a GPU", ["-n", "auto", "--timeout=1200"]
-        session.install(".[test]", "pytest-xdist", TORCH, "-r", SIMULATOR / "requirements.txt")
+        session.install(".[test]", TORCH, "-r", SIMULATOR / "requirements.txt")
         session.run("python", SIMULATOR / "install.py")
     session.log(f"CuPy runs on {place}.")
     session.run("pytest", "-q", "--libraries=cupy,cupy-portable", *options, *session.posargs)

@@ -1,4 +1,4 @@
-"""Figures beyond a plain fit: `python -m benchmarks.features [searches probability memory startup]`."""
+"""Figures beyond a plain fit: `python -m benchmarks.features [searches probability linear startup]`."""
 
 import os
 import signal
@@ -9,14 +9,13 @@ import threading
 import time
 
 import numpy as np
-import psutil
 from sklearn import svm
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, KFold
 
 import svm_xp
-from benchmarks.measure import PeakMemory, best_seconds, fit_and_predict, in_own_process, prepare
+from benchmarks.measure import best_seconds, in_own_process, prepare
 from benchmarks.workloads import SEARCHES, WORKLOADS
 
 GRID = {"C": [0.25, 1, 4, 16, 64], "gamma": [0.02, 0.06, 0.2, 0.6]}
@@ -37,8 +36,8 @@ def searches():
     for name in SEARCHES:
         ours, scores = in_own_process(time_search, "svm_xp", name, 0)
         print(f"{name}: {ours:.2f} s, best score {max(scores):.4f}")
-        for library, choices in {"svm_xp": (1, 2), "sklearnex": (1, 2), "sklearn": (2,)}.items():
-            seconds, theirs = min(in_own_process(time_search, library, name, n_jobs) for n_jobs in choices)
+        for library in "svm_xp", "sklearnex", "sklearn":
+            seconds, theirs = in_own_process(time_search, library, name, 2)
             difference = np.abs(np.subtract(scores, theirs)).max()
             print(
                 f"  GridSearchCV over {library}: {seconds:.2f} s ({seconds / ours:.1f}x), cells within {difference:.4f}"
@@ -66,27 +65,29 @@ def probability():
         print(f"{name}, held-out log loss:", ", ".join(f"{key} {loss:.4f}" for key, loss in losses.items()))
 
 
-def memory():
-    small = in_own_process(fit_and_predict, "svm_xp", "covtype-50k", {"cache_size": 200})
-    print(
-        "covtype-50k at cache_size=200: {fit:.2f} s, {megabytes:.0f} MB, score {score:.4f}, gap {gap:.4f}".format(
-            **small
-        )
-    )
-    model, X, y, _ = prepare("svm_xp", "magic")
-    sizes = []
-    for _ in range(200):
-        model.fit(X[:4000], y[:4000])
-        sizes.append(psutil.Process().memory_info().rss / 2**20)
-    print(f"200 fits: at most {max(sizes[:20]):.0f} MB in the first 20, and {max(sizes[-20:]):.0f} MB in the last")
-    for n_rows in 100_000, 1_000_000:
-        many = np.resize(X, (n_rows, X.shape[1]))
-        with PeakMemory() as peak:
-            seconds = best_seconds(lambda many=many: model.predict(many), 0)
-        print(f"predicting {n_rows} rows: {seconds:.2f} s, {peak.megabytes:.0f} MB")
+def linear():
+    X, y = WORKLOADS["news20-sparse"].load()
+    model, some = svm_xp.SVC(kernel="linear").fit(X, y), X[:5000]
+    print(f"linear predict of 5,000 rows of news20: {best_seconds(lambda: model.predict(some)):.3f} s")
+
+
+def first_prediction(path):
+    model = svm_xp.load(path)
+    rows = model.support_vectors_[:5]
+    return best_seconds(lambda: model.predict(rows), 0), "numba" in sys.modules
 
 
 def startup():
+    for name in "magic", "fashion-2", "news20-sparse":
+        model, X, y, _ = prepare("svm_xp", name)
+        with tempfile.TemporaryDirectory() as folder:
+            model.fit(X, y).save(path := f"{folder}/model.npz")
+            print(
+                "{}, first predict of 5 rows: {:.4f} s, Numba loaded: {}".format(
+                    name, *in_own_process(first_prediction, path)
+                )
+            )
+
     def seconds(module, **environment):
         code = f"from {module} import SVC; from sklearn.datasets import load_iris as d; SVC().fit(*d(return_X_y=True))"
         command = [sys.executable, "-c", code]
@@ -114,5 +115,5 @@ def startup():
 
 
 if __name__ == "__main__":
-    for section in sys.argv[1:] or ["searches", "probability", "memory", "startup"]:
-        {function.__name__: function for function in (searches, probability, memory, startup)}[section]()
+    for section in sys.argv[1:] or ["searches", "probability", "linear", "startup"]:
+        {function.__name__: function for function in (searches, probability, linear, startup)}[section]()

@@ -4,12 +4,10 @@ import importlib
 import json
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from benchmarks.workloads import WORKLOADS
@@ -47,26 +45,6 @@ def best_seconds(function, budget=4.0, at_least=1):
     return min(times)
 
 
-class PeakMemory:
-    """The most megabytes by which the process grew, sampled."""
-
-    def __enter__(self):
-        self.process, self.done, self.megabytes = psutil.Process(), threading.Event(), 0.0
-        self.before, self.thread = self.process.memory_info().rss, threading.Thread(target=self._watch)
-        self.thread.start()
-        return self
-
-    def _watch(self):
-        while True:
-            self.megabytes = max(self.megabytes, (self.process.memory_info().rss - self.before) / 2**20)
-            if self.done.wait(0.02):
-                return
-
-    def __exit__(self, *_):
-        self.done.set()
-        self.thread.join()
-
-
 def prepare(library, name, **params):
     """The estimator and data with each library's best settings, or None if it lacks the estimator."""
     workload = WORKLOADS[name]
@@ -82,7 +60,16 @@ def score(model, X, y):
     return float(model.score(X, y) if hasattr(model, "score") else np.mean(model.predict(X) == 1))
 
 
-def true_gap(model, X, y):
+def held_out_score(model, name, dtype=np.float64):
+    """On rows that follow the workload's own. If there are too few, the model is fitted again without its last ones."""
+    workload = WORKLOADS[name]
+    X, y, unseen, labels = workload.split(PREDICTED_ROWS)
+    if len(y) != workload.rows:
+        model.fit(X.astype(dtype), y)
+    return score(model, unseen.astype(dtype), labels)
+
+
+def true_gap(model, X, y, max_entries=MAX_CHECKED_ENTRIES):
     """The largest KKT gap of any binary problem in float64, and whether that is from a sample."""
     gamma = oracle.numeric_gamma(model, X, None) if isinstance(model.gamma, str) else model.gamma
     options = {
@@ -95,7 +82,7 @@ def true_gap(model, X, y):
     gaps, sampled = [], False
     for problem in oracle.binary_problems(model, y):
         used, sums = problem.coef != 0, np.full(len(problem.rows), np.nan)
-        vectors, stride = X[problem.rows[used]], int(np.ceil(len(sums) * used.sum() / MAX_CHECKED_ENTRIES))
+        vectors, stride = X[problem.rows[used]], int(np.ceil(len(sums) * used.sum() / max_entries))
         checked, sampled = np.arange(0, len(sums), stride), sampled or stride > 1
         for part in np.array_split(checked, 1 + len(checked) * used.sum() // 10**7):
             sums[part] = pairwise_kernels(X[problem.rows[part]], vectors, **options) @ problem.coef[used]
@@ -123,13 +110,13 @@ def fit_and_predict(library, name, params):
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     some, one = X[:PREDICTED_ROWS], X[:1]
     gap, sampled = true_gap(model, exact_X, y)
-    return {
+    result = {
         "fit": fit,
         "predict": best_seconds(lambda: model.predict(some), 2.0),
         "predict_one": best_seconds(lambda: model.predict(one), 0.5),
         "megabytes": megabytes,
-        "score": score(model, some, y[:PREDICTED_ROWS]),
         "gap": gap,
         "gap_is_sampled": sampled,
         "n_support": len(model.support_),
     }
+    return result | {"score": held_out_score(model, name, X.dtype)}

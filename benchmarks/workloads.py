@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse as sp
 from sklearn import datasets
-from sklearn.preprocessing import minmax_scale, scale
+from sklearn.preprocessing import MinMaxScaler, StandardScaler, scale
 
 DATA = Path(os.environ.get("SVM_XP_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 FASHION = Path(os.environ.get("SVM_XP_FASHION", "/usr/share/datasets/fashion-mnist"))
@@ -48,13 +48,15 @@ class Workload:
     def load(self):
         X, y = self._shuffled()
         X, y = X[: self.rows], y[: self.rows]
-        return SCALINGS[self.scaling](self._as_given(X)), TARGETS[self.target](y)
+        return SCALINGS[self.scaling](self._as_given(X), len(y)), TARGETS[self.target](y, len(y))
 
     def split(self, n_held_out):
-        """`X, y, X_held_out, y_held_out`, scaled together. The held-out rows follow the workload's own, if enough do."""
+        """`X, y, X_held_out, y_held_out`, all scaled as the workload's own rows are."""
         X, y = self._shuffled()
-        n_rows = min(len(y), (self.rows or len(y)) + n_held_out)
-        X, y, cut = SCALINGS[self.scaling](self._as_given(X[:n_rows])), TARGETS[self.target](y[:n_rows]), -min(n_held_out, n_rows // 5)
+        n_own = self.rows or len(y)
+        n_rows = min(len(y), n_own + n_held_out)
+        cut = n_own if n_rows > n_own else n_rows - min(n_held_out, n_rows // 5)
+        X, y = SCALINGS[self.scaling](self._as_given(X[:n_rows]), n_own), TARGETS[self.target](y[:n_rows], n_own)
         return X[:cut], y[:cut], X[cut:], y[cut:]
 
     def _shuffled(self):
@@ -73,15 +75,26 @@ class Workload:
         return X.toarray() if sp.issparse(X) and not self.sparse else X
 
 
-SCALINGS = {None: lambda X: X, "z": scale, "0-1": minmax_scale, "bytes": lambda X: X / 255}
+def standardised(values, n_own):
+    table = values.reshape(len(values), -1)
+    return StandardScaler().fit(table[:n_own]).transform(table).reshape(values.shape)
+
+
+# Each takes its figures from the first `n_own` rows.
+SCALINGS = {
+    None: lambda X, _: X,
+    "z": standardised,
+    "0-1": lambda X, n_own: MinMaxScaler().fit(X[:n_own]).transform(X),
+    "bytes": lambda X, _: X / 255,
+}
 TARGETS = {
-    None: lambda y: y,
-    "is 2": lambda y: (y == 2).astype(int),
-    "is 4": lambda y: (y == 4).astype(int),
-    "odd": lambda y: y % 2,
-    "crest": lambda y: (y > 0).astype(int),
-    "/ 1e5": lambda y: y / 1e5,
-    "z": scale,
+    None: lambda y, _: y,
+    "is 2": lambda y, _: (y == 2).astype(int),
+    "is 4": lambda y, _: (y == 4).astype(int),
+    "odd": lambda y, _: y % 2,
+    "crest": lambda y, _: (y > 0).astype(int),
+    "/ 1e5": lambda y, _: y / 1e5,
+    "z": standardised,
 }
 
 

@@ -12,7 +12,16 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from svm_xp.backends import Array, Backend, HostArray, backend_of, holder_of_queries, select_backend, to_host, without_compiler
+from svm_xp.backends import (
+    Array,
+    Backend,
+    HostArray,
+    backend_of,
+    holder_of_queries,
+    select_backend,
+    to_host,
+    without_compiler,
+)
 from svm_xp.backends.cuda.backend import NoGpuError
 from svm_xp.estimators import fitting, validation
 from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of, wants_probabilities

@@ -18,6 +18,8 @@ from svm_xp.runtime.budget import Budget
 from svm_xp.solver import Limits
 from svm_xp.solver.limits import NO_LIMIT
 
+TINY_WORK = 2**17  # Rows times rows times features.
+
 
 @contextmanager
 def checked(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Data, Limits]]:
@@ -25,7 +27,9 @@ def checked(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[tupl
     home = backend_of(X)
     backend = estimator._backend(home)
     limits = _limits(estimator, backend)
-    with backend.running(estimator.n_threads):
+    # So little work would start no thread, ours or BLAS's, and arranging them is a tenth of it.
+    is_tiny = type(X) is np.ndarray and X.ndim == 2 and X.size * len(X) < TINY_WORK and not callable(estimator.kernel)
+    with backend.running(0 if is_tiny else estimator.n_threads):
         yield estimator._checked_data(X, y, sample_weight, backend, home), limits
 
 

@@ -1,18 +1,19 @@
 """Wide dense points rounded to 16-bit integers, whose products are two to four times as quick as float32's.
 
-They err some twenty times as much. That is stated in their `eps`, so the usual check in float64 covers it.
+They err some forty times as much. That is stated in their `eps`, so the usual check in float64 covers it.
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from svm_xp.backends import Backend, HostArray
 
-LARGEST_INTEGER = 2**15 - 1
+LARGEST_INTEGER = 2**15 - 2
 LARGEST_NORM = 46_000  # Of the features that one 32-bit sum takes, so that it cannot overflow.
-ROUNDING_ERROR = (2 / 12) ** 0.5  # The typical error of a product, in steps of each side and norms of the other.
+ROUNDING_ERROR = (2 / 6) ** 0.5  # The typical error of a product, in steps of each side and norms of the other.
 PADDED_TO = 32  # Features.
 
 
@@ -58,7 +59,7 @@ def empty_rounded(n_rows: int, n_features: int) -> tuple[HostArray, HostArray]:
 
 
 def round_into(shifted: HostArray, scale: float, n_lanes: int, integers: HostArray) -> tuple[Any, Any]:
-    """Return each row's step, and its squared norm once rounded. Each pair of features goes to the next of the lanes."""
+    """Return each row's step, and its squared norm once rounded. Pairs of features go to the lanes in turn."""
     padded = np.zeros(integers.shape, np.float32)
     np.multiply(shifted, scale, out=padded[:, : shifted.shape[1]], casting="same_kind")
     by_lane = padded.reshape(len(padded), -1, 2 * n_lanes)
@@ -67,5 +68,12 @@ def round_into(shifted: HostArray, scale: float, n_lanes: int, integers: HostArr
     largest = np.maximum(padded.max(axis=1), -padded.min(axis=1))
     steps = np.maximum(np.maximum(largest_norm / LARGEST_NORM, largest / LARGEST_INTEGER), 1e-18)
     padded *= 1 / steps[:, None]
-    integers[...] = np.rint(padded, out=padded)
+    # Each feature rounds up from its own threshold. Otherwise equal values would err alike, and their errors add up.
+    padded += _dither(integers.shape[1])
+    integers[...] = np.floor(padded, out=padded)
     return steps, np.vecdot(padded, padded) * steps.astype(np.float64) ** 2
+
+
+@lru_cache(8)
+def _dither(width: int) -> HostArray:
+    return np.random.default_rng(0).random(width, np.float32)

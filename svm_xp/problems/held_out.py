@@ -34,7 +34,9 @@ def held_out_sums(trainer: Trainer, folds: Sequence[tuple[HostArray, Sequence[Fi
 
     results = []
     for table, (rows, fits) in zip(backend.read(*map(sums_of_fold, betas, supports)), folds, strict=True):
-        by_fit = table.reshape(-1, len(fits), scheme.n_slots, len(rows)).swapaxes(0, 1).reshape(len(fits), -1, len(rows))
+        by_fit = (
+            table.reshape(-1, len(fits), scheme.n_slots, len(rows)).swapaxes(0, 1).reshape(len(fits), -1, len(rows))
+        )
         if scheme.is_pairwise:
             by_fit = by_fit[:, scheme.halves[0]] + by_fit[:, scheme.halves[1]]
         results.append([own.T / fit.machines.divisor for own, fit in zip(by_fit, fits, strict=True)])

@@ -12,7 +12,9 @@ from svm_xp.backends.sparse_rows import keep_columns
 from svm_xp.kernels import LinearKernel
 from svm_xp.problems.model import Model
 
-DENSE_FROM_SHARE = 0.1  # Of non-zeros. From here a dense table is several times as quick, for 7 times the memory or less.
+DENSE_FROM_SHARE = (
+    0.1  # Of non-zeros. From here a dense table is several times as quick, for 7 times the memory or less.
+)
 
 
 def with_weight_vectors(model: Model, kernel: LinearKernel, X: Any) -> Model:
@@ -26,9 +28,10 @@ def with_weight_vectors(model: Model, kernel: LinearKernel, X: Any) -> Model:
         return replace(model, coef=coef, intercept=model.intercept - coef @ centring.origin)
     columns = np.unique(vectors.indices)
     compact = model.machine_coefficients() @ keep_columns(vectors, columns)
-    coef = sp.csr_array((compact.data, columns[compact.indices], compact.indptr), shape).sorted_indices()
-    at_origin = keep_columns(coef, centring.origin_columns) @ np.append(centring.origin, 0)
-    return replace(model, coef=coef, intercept=model.intercept - at_origin)
+    compact.sort_indices()
+    origin = sp.csr_array((centring.origin, centring.origin_columns, [0, len(centring.origin)]), (1, shape[1]))
+    coef = sp.csr_array((compact.data, columns[compact.indices], compact.indptr), shape)
+    return replace(model, coef=coef, intercept=model.intercept - compact @ keep_columns(origin, columns).toarray()[0])
 
 
 class WeightVectors:

@@ -28,7 +28,7 @@ def feasible_start(duals: Duals, views: HostArray, guess: HostArray | None, gram
     # The sample's pair steps are not counted, so none are taken under a limit on them.
     if is_large and gram.index.n_views == 1 and limits.max_steps >= ROUGH_EFFORT * gram.n_variables:
         return _from_a_sample(duals, views, gram, limits)
-    return _filled_at_random(duals)
+    return duals.nearest_feasible(np.zeros_like(duals.linear)) if gram.is_whole else _filled_at_random(duals)
 
 
 def _from_a_sample(duals: Duals, views: HostArray, gram: Gram, limits: Limits) -> HostArray:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_info
 
@@ -168,3 +169,21 @@ def test_a_full_disk_or_a_damaged_cache_does_not_fail_a_loop(tmp_path):
         file.write_bytes(content)
         run()
     run(hits=1)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("kernel", ["rbf", "laplacian", "linear"])
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array], ids=["dense", "sparse"])
+def test_a_few_rows_are_predicted_without_the_compiler(tmp_path, kernel, form):
+    X, y = blobs(200, 3)
+    model = svm_xp.SVC(kernel=kernel).fit(form(X * (X > 0)), y)
+    model.save(tmp_path / "model.npz")
+    code = f"""if True:
+        import sys, svm_xp
+        model = svm_xp.load({str(tmp_path / "model.npz")!r})
+        print(*model.decision_function(model.support_vectors_[:8]).ravel())
+        assert "numba" not in sys.modules
+    """
+    printed = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout
+    expected = model.decision_function(model.support_vectors_)[:8].ravel()
+    np.testing.assert_allclose(np.array(printed.split(), float), expected, atol=1e-10)

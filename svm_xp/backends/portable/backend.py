@@ -251,7 +251,7 @@ class Backend:
 
     @property
     def integer_lanes(self) -> int:
-        """The 32-bit sums over which `integer_products_into` spreads a product, or 0 if it is no quicker than floats."""
+        """The 32-bit sums over which `integer_products_into` spreads a product, or 0 if floats are as quick."""
         return 0
 
     def integer_products_into(
