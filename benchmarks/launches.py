@@ -82,9 +82,10 @@ def first_fit():
 
 def main():
     import cupy
+    import cupy_sim
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calls", nargs="*", default=["fit", "predict", "multiclass", "search", "compile"])
+    parser.add_argument("calls", nargs="*", default=["fit", "predict", "multiclass", "search", "sparse", "compile"])
     parser.add_argument("--where", action="store_true", help="list the lines that make them")
     options = parser.parse_args()
 
@@ -110,6 +111,14 @@ def main():
         fit("`fit`, 10,000 rows of fashion-10", svm_xp.SVC(**WORKLOADS["fashion-10"].params), "fashion-10", 10_000)
     if "search" in options.calls:
         fit("Default `SVCCV`, 3,000 rows of magic", svm_xp.SVCCV(), "magic", 3000)
+    if "sparse" in options.calls:
+        (X, y), params = (
+            (array[:2000] for array in WORKLOADS["news20-sparse"].load()),
+            WORKLOADS["news20-sparse"].params,
+        )
+        model = svm_xp.SVC(device="cuda", **params)
+        report("`fit`, 2,000 rows of news20", lambda: model.fit(X, y), lambda: f"{true_gap(model, X, y)[0]:.4f}")
+        print(f"\nThat fit takes {cupy_sim.host_seconds(lambda: model.fit(X, y)):.3f} s of the host's time.")
     if "compile" in options.calls:
         print("\nA first fit of magic compiles {} kernels in {:.1f} s.".format(*in_own_process(first_fit)))
 

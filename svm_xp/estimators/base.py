@@ -253,7 +253,8 @@ def public(matrix: Any, home: Backend) -> Any:
         return home.sparse_matrix(matrix)
     array = home.array(matrix)
     if not isinstance(array, np.ndarray):
-        return home.xp.asarray(array, device=home.device, copy=True)
+        is_new = home.has_own_memory and isinstance(matrix, np.ndarray)
+        return array if is_new else home.xp.asarray(array, device=home.device, copy=True)
     array = array.view()
     array.flags.writeable = False
     return array

@@ -5,7 +5,7 @@ import numpy as np
 from svm_xp.backends import Array, Backend, HostArray, fusable
 from svm_xp.backends.formula import Chosen, Formula
 from svm_xp.gram.index_map import IndexMap
-from svm_xp.gram.operator import Gram, at_positions, mixed_order
+from svm_xp.gram.operator import Gram, at_positions, mixed_order, row_dots
 from svm_xp.gram.plan import Plan, is_stored_already
 from svm_xp.gram.source import Source
 from svm_xp.kernels.formulas import MAX_TASK_NANOSECONDS, Embedding, FeatureKernel
@@ -57,7 +57,7 @@ class GatheredGram(Gram):
         sources = self._chosen(np.full(n_sets, view), positions)
         sums = self._gatherer.sums(self._formula, sources, sources._replace(rows=sources.rows.reshape(1, -1)), changes)
         others = np.tile(np.arange(n_sets), n_sets)
-        return _dots(self.backend, others, changes, sums.reshape(-1, size)).reshape(n_sets, n_sets)
+        return row_dots(self.backend, others, changes, sums.reshape(-1, size)).reshape(n_sets, n_sets)
 
     def exact_products(
         self, views: HostArray, beta: HostArray, chosen: HostArray
@@ -113,8 +113,3 @@ def _of_views(backend: Backend, views: HostArray, table: Array) -> Array:
 @fusable
 def _twice(backend: Backend, sums: Array) -> Array:
     return backend.xp.concat([sums, sums], axis=1)
-
-
-@fusable
-def _dots(backend: Backend, rows: HostArray, changes: Array, sums: Array) -> Array:
-    return backend.xp.vecdot(backend.take(changes, rows), sums)

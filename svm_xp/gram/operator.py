@@ -24,6 +24,12 @@ def at_positions(backend: Backend, views: HostArray, table: Array, positions: Ar
     return backend.pick(table, backend.array(views)[:, None], backend.array(positions))
 
 
+@fusable
+def row_dots(backend: Backend, rows: HostArray, left: Array, right: Array) -> Array:
+    """Of `left[rows]` and `right`, row by row."""
+    return backend.xp.vecdot(backend.take(left, rows), right)
+
+
 def mixed_order(count: int) -> HostArray:
     """Summed class by class, weights of one sign would pile up and round away digits. This order mixes evenly."""
     return np.argsort(np.arange(count) * GOLDEN_RATIO % 1)
@@ -94,7 +100,8 @@ class Gram(ABC):
 
     def coordinates(self, view: int, positions: Array) -> Array:
         """Where the variables' rows are in space."""
-        return self.points.take(self.backend.take(self._device_rows[view, :], positions)).dense_coordinates()
+        rows = at_positions(self.backend, np.array([view]), self._device_rows, positions[None, :])
+        return self.points.take(rows[0, :]).dense_coordinates()
 
     def interactions(self, view: int, positions: Array, changes: Array) -> Array:
         """`changes[s] @ K[positions[s], positions[t]] @ changes[t]` for each two working sets of one problem."""

@@ -12,6 +12,7 @@ import numpy as np
 from svm_xp.backends import Array, Backend, DType, HostArray, fusable, to_host
 from svm_xp.backends.portable.smo import Blocks
 from svm_xp.gram.factory import full_matrix_if_due
+from svm_xp.gram.operator import row_dots
 from svm_xp.solver import shrinking
 from svm_xp.solver.iterate import Iterate, Move, squared_length
 from svm_xp.solver.kkt import Slopes, Variables
@@ -44,7 +45,7 @@ class Moves(NamedTuple):
 
 def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: Limits) -> None:
     """Take rounds until each of these problems reaches its goal, stands still or uses up its allowance."""
-    selector, schedule = Selector(iterate), Schedule(iterate.gram.index, len(iterate.views))
+    selector, schedule = Selector(iterate), Schedule(iterate.gram, len(iterate.views))
     progress.start_descent(problems)
     while (problems := _unfinished(iterate, progress, problems, limits)).size:
         shape = schedule.next_shape(iterate.gram, progress.steps_left()[problems])
@@ -99,7 +100,7 @@ def _solve_blocks(
         own = gradient[some, :], beta[some, :], lower[some, :], upper[some, :], targets[some], max_steps[some]
         return backend.smo(Blocks(blocks, *own, iterate.n_groups))
 
-    new_beta, steps = backend.map_in_parts(solve, len(owners), size**2)
+    new_beta, steps = backend.map_in_parts(solve, len(owners), -(-(size**2) // backend.tiles_of_blocks))
     return xp.reshape(new_beta, (len(problems), -1)), xp.reshape(steps, (len(problems), -1))
 
 
@@ -125,7 +126,8 @@ def _combine(
     coupling = []
     if shape.n_sets > 1:
         positions, by_set, gradient = (xp.reshape(a, shape[:2]) for a in (sets.positions, changes, sets.gradient))
-        coupling = [_slopes(backend, by_set, gradient), gram.interactions(int(views[0]), positions, by_set)]
+        slopes = row_dots(backend, np.arange(shape.n_sets), by_set, gradient)
+        coupling = [slopes, gram.interactions(int(views[0]), positions, by_set)]
     report, *coupling = backend.read(report, *coupling)
 
     gap, length, n_violators, n_free, steps, moved = report[:, :6].T
@@ -160,11 +162,6 @@ def _report_of_round(
     counts = xp.sum(steps, axis=1, keepdims=True), xp.any(changes != 0, axis=1, keepdims=True)
     columns = sets.gap, length, sets.n_violators, sets.n_free, *counts, *(sets.positions, changes) * with_changes
     return changes, xp.concat([xp.astype(column, beta.dtype, copy=False) for column in columns], axis=1)
-
-
-@fusable
-def _slopes(backend: Backend, changes: Array, gradient: Array) -> Array:
-    return backend.xp.vecdot(changes, gradient)
 
 
 @fusable

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from svm_xp.backends import HostArray
-from svm_xp.gram import Gram, IndexMap
+from svm_xp.gram import Gram
 
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the up and low sets.
 # Problems on the same rows share the cost of a product, but not that of their blocks. So they take smaller sets.
@@ -12,7 +12,7 @@ BATCH_SHARE, CROWDED_BATCH_SHARE = 0.45, 0.7
 GROW_ABOVE, SHRINK_BELOW = 0.85, 0.55
 # With fewer pair steps for each variable than this, what is left to do lies between the sets.
 IDLE_BELOW_STEPS = 0.03
-ALWAYS, FIRST = False, 2
+FIRST_SETS = 8  # Where sets run at once.
 
 
 class Shape(NamedTuple):
@@ -22,11 +22,12 @@ class Shape(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, index: IndexMap, n_problems: int) -> None:
-        self.many_share_rows = n_problems >= 3 * index.n_views
+    def __init__(self, gram: Gram, n_problems: int) -> None:
+        index, at_once = gram.index, gram.backend.costs.side_by_side > 1
+        self.takes_smaller_sets = n_problems >= 3 * index.n_views and not at_once
         self.n_violators, self.n_free = index.n_variables, 0.0
-        self.n_sets, self.needs_one_set = FIRST, False
-        self.apart = ALWAYS
+        self.n_sets, self.needs_one_set = FIRST_SETS if at_once else 2, False
+        self.extra_sets_are_free = at_once  # Until they have got in each other's way.
 
     def next_shape(self, gram: Gram, steps_left: HostArray) -> Shape:
         largest = gram.plan.set_size
@@ -34,9 +35,8 @@ class Schedule:
             return Shape(1, largest)
         # Each step scans its whole set, so once few variables violate, a round takes little more than those.
         enough = min(int(ROOM_PER_VIOLATOR * self.n_violators + SPARE_ROOM), gram.n_variables)
-        # A batch is side by side already. And while one set can hold all the free variables, several only save time
-        # where they run at once.
-        is_worthwhile = self.n_free > largest or (gram.backend.costs.side_by_side > 1 and self.apart)
+        # A batch is side by side already. And several sets gain little while one can hold all the free variables.
+        is_worthwhile = self.n_free > largest or self.extra_sets_are_free
         if len(steps_left) == 1 and is_worthwhile and not self.needs_one_set:
             n_sets = 1
             while 2 * n_sets <= min(self.n_sets, gram.plan.max_sets) and n_sets * largest < min(enough, steps_left[0]):
@@ -55,12 +55,12 @@ class Schedule:
         self.needs_one_set = False
         if shape.n_sets > 1:
             factor = 2 if kept > GROW_ABOVE else 1 if kept > SHRINK_BELOW else 1 / 2
-            self.apart = self.apart and kept > SHRINK_BELOW
+            self.extra_sets_are_free &= kept > SHRINK_BELOW
             self.n_sets = max(2, int(factor * shape.n_sets))
             self.needs_one_set = factor * shape.n_sets < 2 or steps[0] < IDLE_BELOW_STEPS * shape.n_sets * shape.size
 
     def _one_set(self, gram: Gram, batch_share: float) -> int:
         largest = gram.plan.set_size
-        if not self.many_share_rows or gram.backend.costs.side_by_side > 1:
+        if not self.takes_smaller_sets:
             return largest
         return min(largest, max(largest // 2, int(batch_share * gram.backend.costs.set_sizes[1])))

@@ -127,7 +127,7 @@ class Selector:
         """Halve them again and again, until each part is a set. Random starts move the borders from round to round."""
         backend, count = self.backend, shape.n_sets * shape.size
         coordinates = self.iterate.gram.coordinates(int(self.iterate.views[problem]), sets.positions[0, :])
-        parts, start = self.xp.arange(count, device=backend.device)[None, :], self._jitter(count)[0, :]
+        parts, start = backend.array(np.arange(count)[None]), self._jitter(count)[0, :]
         while (length := parts.shape[1]) > shape.size:
             stride = max(2, length // DIRECTION_SAMPLE)
             parts = backend.halve_by_place(coordinates, parts, stride, start[: -(-length // stride)])

@@ -105,10 +105,10 @@ def _find_digit(histogram: Any, wanted: Any, found: Any) -> None:
     """One warp finds the digit of the `wanted`th largest key. It posts that, and how many keys have a larger one."""
     lane = thread_index()
     own = 0
-    for place in range(DIGITS_PER_LANE):
+    for place in jit.range(DIGITS_PER_LANE, unroll=4):
         own += histogram[lane * DIGITS_PER_LANE + ((place + lane) & (DIGITS_PER_LANE - 1))]  # Each in its own bank.
     above = 0
-    for other in range(WARP):
+    for other in jit.range(WARP, unroll=4):
         count = jit.shfl_sync(ALL_LANES, own, other)
         above += count if other > lane else 0
     if (above < wanted) & (wanted <= above + own):

@@ -32,6 +32,7 @@ def _module(name: str) -> Any:
 class CompiledCudaBackend(CudaBackend):
     costs = costs.CUDA
     gatherer: Gatherer
+    tiles_of_blocks = 8  # Hundreds of blocks run at once, and they have no temporaries.
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

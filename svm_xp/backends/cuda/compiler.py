@@ -1,7 +1,8 @@
 """How the kernels are compiled and launched. This is the one module that reaches into `cupyx.jit`'s internals.
 
 `cupyx.jit` translates each kernel. Its own launcher adds headers that take longer to compile than the kernels do, and
-spends more time on a launch than the device does. So arrays pass as bare pointers here, and must be contiguous.
+spends more time on a launch than the device does. So arrays pass as bare pointers here, and must be contiguous,
+and there are no tuples.
 
 In `cupyx.jit` a variable keeps the type of its first value, a float literal is float32, and `~` is not a logical not.
 Integers are compared as int64, and a loop is unrolled only if its step is constant or unsigned.
@@ -49,8 +50,7 @@ class Kernel:
         # A block has 65,536 registers. Without a bound, some compilers take more on some cards, and the launch fails.
         attributes = ['extern "C"', "__global__", f"__launch_bounds__({self.max_threads})"]
         code = _compile.transpile(self.function, attributes, "cuda", types, _cuda_types.void).code
-        tuples = "#include <cuda/std/tuple>\nnamespace STD = cuda::std;\n" * ("STD::" in code)
-        return tuples + code.replace("cupy/float16.cuh", "cupy/math_constants.h")
+        return code.replace("cupy/float16.cuh", "cupy/math_constants.h")
 
 
 def rawkernel(max_threads: int = MAX_THREADS, options: tuple[str, ...] = ()) -> Callable[..., Kernel]:

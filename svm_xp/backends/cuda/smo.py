@@ -38,8 +38,8 @@ UP, LOW = 1, 2  # A variable's sides, as bits. Those of the second group are two
 LEAST_INT = -(2**31)
 
 _rules = smo_rules.bind(rawkernel_helper, min, max, rawkernel_helper(smo_rules.choose))
-can_rise, can_fall, in_group, gain, curvature, clipped_step = _rules[:6]
-has_gained, restarted, momentum, extrapolate, headroom, absorbs = _rules[6:]
+can_rise, can_fall, in_group, gain, curvature, clipped_step, risen, fallen = _rules[:8]
+has_gained, restarted, momentum, extrapolated, clipped, headroom, absorbs = _rules[8:]
 block_sum = over_block(add, np.float64)
 
 
@@ -165,7 +165,9 @@ def momentum_step_for(entry_type: Any, has_reduce_max: bool) -> Any:
         onward = registers(entry_type, PER_THREAD)
         for slot in jit.range(PER_THREAD, unroll=True):
             t = variable(slot)
-            landing[slot], excess[slot] = extrapolate(beta[t], anchor[slot], share, lower[t], upper[t])
+            aim = extrapolated(beta[t], anchor[slot], share)
+            landing[slot] = clipped(aim, lower[t], upper[t])
+            excess[slot] = aim - landing[slot]
             onward[slot] = entry_type(share) * (gradient[slot] - anchor_gradient[slot])
             anchor[slot] = beta[t]
             anchor_gradient[slot] = gradient[slot]
@@ -298,12 +300,14 @@ def kernel_for(entry_type: Any, has_reduce_max: bool) -> Kernel:
                     k_j[slot] = gram[j * size + min(variable(slot), size - 1)]
                 if j == partner:
                     newton = np.float64(partner_slope) / np.float64(partner_bend)
-                    step, risen, fallen = clipped_step(newton, beta[i], upper[i], beta[j], lower[j])
+                    step = clipped_step(newton, beta[i], upper[i], beta[j], lower[j])
+                    beta_i = risen(beta[i], step, upper[i])
+                    beta_j = fallen(beta[j], step, lower[j])
                     last_step[0] = entry_type(step)
-                    sides[i] = sides_of(risen, lower[i], upper[i], n_groups)
-                    sides[j] = sides_of(fallen, lower[j], upper[j], n_groups)
-                    beta[i] = risen
-                    beta[j] = fallen
+                    sides[i] = sides_of(beta_i, lower[i], upper[i], n_groups)
+                    sides[j] = sides_of(beta_j, lower[j], upper[j], n_groups)
+                    beta[i] = beta_i
+                    beta[j] = beta_j
                 jit.syncthreads()
                 for slot in jit.range(PER_THREAD, unroll=True):
                     gradient[slot] -= last_step[0] * (k_i[slot] - k_j[slot])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from svm_xp.backends.numba.compiler import helper, like, rules, summing_helper
 
 in_group, momentum, headroom, absorbs = rules.in_group, rules.momentum, rules.headroom, rules.absorbs
-has_gained, restarted, extrapolate = rules.has_gained, rules.restarted, rules.extrapolate
+has_gained, restarted, extrapolated, clipped = rules.has_gained, rules.restarted, rules.extrapolated, rules.clipped
 
 
 class History(NamedTuple):
@@ -53,8 +53,9 @@ def momentum_step(problem: Any, n_groups: int, history: History, streak: int) ->
     streak = restarted(streak, here)
     share = momentum(streak)
     for t in range(beta.size):
-        landing[t], excess[t] = extrapolate(beta[t], anchor[t], share, lower[t], upper[t])
-        anchor[t] = beta[t]
+        aim = extrapolated(beta[t], anchor[t], share)
+        landing[t] = clipped(aim, lower[t], upper[t])
+        excess[t], anchor[t] = aim - landing[t], beta[t]
 
     lands = streak > 0
     for group in range(n_groups):

@@ -16,6 +16,7 @@ from svm_xp.backends.portable import smo_rules
 
 can_rise, can_fall, in_group = rules.can_rise, rules.can_fall, rules.in_group
 gain, curvature, clipped_step = rules.gain, rules.curvature, rules.clipped_step
+risen, fallen = rules.risen, rules.fallen
 
 TIE = 2**-11
 INDEX_MASK = 2**12 - 1  # What that leaves of a float32. It bounds the size of a block.
@@ -110,7 +111,8 @@ def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: An
                     j = _least_in_low(gradient, low_mask[group])
                 slope = np.float64(gradient[i] - gradient[j])
                 newton = slope / curvature(diagonal[i], diagonal[j], gram[i, j], eps, tiny)
-                taken, beta[i], beta[j] = clipped_step(newton, beta[i], upper[i], beta[j], lower[j])
+                taken = clipped_step(newton, beta[i], upper[i], beta[j], lower[j])
+                beta[i], beta[j] = risen(beta[i], taken, upper[i]), fallen(beta[j], taken, lower[j])
                 _set_masks(i, group, beta, lower, upper, up_mask, low_mask)
                 _set_masks(j, group, beta, lower, upper, up_mask, low_mask)
                 step, steps, idle_groups = like(taken, eps), steps + 1, 0

@@ -63,7 +63,9 @@ def smo(blocks: Blocks, xp: Any) -> tuple[Any, Any]:
         j = xp.argmax(xp.where(slopes > 0, rules.gain(slopes, curvatures), -1.0), axis=1, keepdims=True)
 
         newton = xp.astype(slopes[each, j], beta.dtype) / xp.astype(curvatures[each, j], beta.dtype)
-        step, risen, fallen = rules.clipped_step(newton, beta[each, i], upper[each, i], beta[each, j], lower[each, j])
+        beta_i, upper_i, beta_j, lower_j = beta[each, i], upper[each, i], beta[each, j], lower[each, j]
+        step = rules.clipped_step(newton, beta_i, upper_i, beta_j, lower_j)
+        risen, fallen = rules.risen(beta_i, step, upper_i), rules.fallen(beta_j, step, lower_j)
         beta = xp.where(moving & (variables == i), risen, xp.where(moving & (variables == j), fallen, beta))
         step = xp.astype(xp.where(moving, step, 0.0), gram.dtype)
         gradient = gradient - step * (row_i - gram[each, j, variables])
@@ -88,7 +90,9 @@ def _momentum_step(
     gained = due & rules.has_gained(here, at_anchor)
     streak = xp.where(gained, rules.restarted(history.streak, here), 0.0)
     share, lands = rules.momentum(streak), streak > 0
-    landing, excess = rules.extrapolate(beta, history.anchor, share, lower, upper)
+    aim = rules.extrapolated(beta, history.anchor, share)
+    landing = rules.clipped(aim, lower, upper)
+    excess = aim - landing
 
     # The variable with the most room restores its group's sum. Counted from the block's start, that cannot drift.
     variables = xp.arange(beta.shape[1], device=compat.device(beta))

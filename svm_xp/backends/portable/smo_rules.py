@@ -46,6 +46,11 @@ def momentum(streak: Any) -> Any:
     return streak / (1.0625 * streak + 1.5)
 
 
+def extrapolated(beta: Any, anchor: Any, share: Any) -> Any:
+    """Where a momentum step aims. The bounds may cut some of it off."""
+    return beta + share * (beta - anchor)
+
+
 def absorbs(room: Any, surplus: Any) -> Any:
     """Whether a variable can take up a surplus. Strictly, so that rounding cannot carry it past a bound."""
     return ((-room < surplus) & (surplus < room)) | (surplus == 0)
@@ -58,10 +63,13 @@ class Rules(NamedTuple):
     gain: Rule
     curvature: Rule
     clipped_step: Rule
+    risen: Rule
+    fallen: Rule
     has_gained: Rule
     restarted: Rule
     momentum: Rule
-    extrapolate: Rule
+    extrapolated: Rule
+    clipped: Rule
     headroom: Rule
     absorbs: Rule
 
@@ -75,33 +83,32 @@ def bind(compile_rule: Rule, minimum: Rule, maximum: Rule, where: Rule) -> Rules
         return maximum((k_ii - k_ij) + (k_jj - k_ij), maximum(eps * k_ii, tiny))
 
     def clipped_step(step: Any, beta_i: Any, upper_i: Any, beta_j: Any, lower_j: Any) -> Any:
-        room_i = upper_i - beta_i
-        room_j = beta_j - lower_j
         # Round the step to one that both can take exactly, or their sum would drift.
         exact = (beta_i + step) - beta_i
         exact = beta_j - (beta_j - exact)
         # A row with huge kernel values needs steps that are too small for its partner to register.
-        step = minimum(where(exact > 0, exact, step), minimum(room_i, room_j))
-        # A variable that reaches a bound lands on it exactly.
-        risen = where(step == room_i, upper_i, minimum(beta_i + step, upper_i))
-        fallen = where(step == room_j, lower_j, maximum(beta_j - step, lower_j))
-        return step, risen, fallen
+        return minimum(where(exact > 0, exact, step), minimum(upper_i - beta_i, beta_j - lower_j))
+
+    # A variable that reaches a bound lands on it exactly.
+    def risen(beta: Any, step: Any, upper: Any) -> Any:
+        return where(step == upper - beta, upper, minimum(beta + step, upper))
+
+    def fallen(beta: Any, step: Any, lower: Any) -> Any:
+        return where(step == beta - lower, lower, maximum(beta - step, lower))
 
     def restarted(streak: Any, slope_here: Any) -> Any:
         """The streak goes on only while the objective still rises along the move."""
         return where(slope_here > 0, streak, streak - streak)
 
-    def extrapolate(beta: Any, anchor: Any, share: Any, lower: Any, upper: Any) -> Any:
-        """Where a momentum step lands within the bounds, and how much of it they cut off."""
-        aim = beta + share * (beta - anchor)
-        landing = minimum(maximum(aim, lower), upper)
-        return landing, aim - landing
+    def clipped(beta: Any, lower: Any, upper: Any) -> Any:
+        return minimum(maximum(beta, lower), upper)
 
     def headroom(beta: Any, lower: Any, upper: Any) -> Any:
         return minimum(upper - beta, beta - lower)
 
-    rules = can_rise, can_fall, in_group, gain, curvature, clipped_step
-    return Rules(*map(compile_rule, (*rules, has_gained, restarted, momentum, extrapolate, headroom, absorbs)))
+    rules = can_rise, can_fall, in_group, gain, curvature, clipped_step, risen, fallen
+    of_momentum = has_gained, restarted, momentum, extrapolated, clipped, headroom, absorbs
+    return Rules(*map(compile_rule, (*rules, *of_momentum)))
 
 
 def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
