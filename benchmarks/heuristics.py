@@ -31,7 +31,7 @@ HEURISTICS = {
     "A start from a sample": ("covtype-oneclass", {"svm_xp.solver.start.SAMPLE_STRIDE": 10**6}),
     "The whole matrix in mid-fit": (
         "500 features",
-        {"svm_xp.solver.decomposition.full_matrix_if_due": lambda gram, _: gram},
+        {"svm_xp.solver.iterate.full_matrix_if_due": lambda gram, _: gram},
     ),
     "Smaller sets in a batch": ("kin8nm-search", {"svm_xp.solver.schedule.BATCH_SHARE": 1}),
     "Errors follow a rising C": ("magic-search", {"svm_xp.solver.continuation.FOLLOW_FROM_SHARE": float("inf")}),

@@ -30,34 +30,30 @@ def _table(header, rows):
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]) if rows else ""
 
 
-def _mean_row(results, measure, column, width):
+def _mean(results, measure):
     ratios = [value for row in results.values() if (value := ratio(row, measure))]
-    cells = ["geometric mean"] + [""] * (width - 1)
-    cells[column] = _times(geometric_mean(ratios) if ratios else None)
-    return cells
+    return _times(geometric_mean(ratios) if ratios else None)
 
 
 def fit_table(results):
-    def quality(row, measure, form):
-        found = [row.get(library) for library in ("svm_xp", *PEERS)]
-        marks = ["~" if measure == "gap" and own and own["gap_is_sampled"] else "" for own in found]
-        return " / ".join(
-            mark + format(own[measure], form) if own else "-" for mark, own in zip(marks, found, strict=True)
-        )
+    """Beside the fastest peer, which is named unless it is sklearnex."""
 
-    rows = [
-        [
+    def cells(name, row):
+        peer = min((peer for peer in PEERS if row.get(peer)), key=lambda peer: row[peer]["fit"], default=None)
+        both = [row[library] for library in ("svm_xp", peer) if library]
+        return [
             name + " (generated data)" * row["generated"],
-            *(_cell(row, library, "fit") for library in ("svm_xp", *PEERS)),
-            _times(ratio(row, "fit")),
-            quality(row, "score", ".4f"),
-            quality(row, "gap", ".4f"),
-            quality(row, "megabytes", ".0f"),
+            _cell(row, "svm_xp", "fit"),
+            _cell(row, peer, "fit") + " (sklearn)" * (peer == "sklearn"),
+            *(_times(ratio(row, measure)) for measure in ("fit", "predict")),
+            " / ".join(f"{own['score']:.4f}" for own in both),
+            " / ".join("~" * own["gap_is_sampled"] + f"{own['gap']:.4f}" for own in both),
+            " / ".join(f"{own['megabytes']:.0f}" for own in both),
         ]
-        for name, row in results.items()
-    ]
-    header = ["`fit`", "svm_xp, s", "sklearnex, s", "sklearn, s", "Ratio", "Score", "True gap", "Peak MB"]
-    return _table(header, [*rows, _mean_row(results, "fit", 4, len(header))])
+
+    header = ["Workload", "svm_xp, s", "Peer, s", "`fit` ratio", "`predict` ratio", "Score", "True gap", "Peak MB"]
+    mean = ["geometric mean", "", "", _mean(results, "fit"), _mean(results, "predict"), "", "", ""]
+    return _table(header, [*(cells(*item) for item in results.items()), mean])
 
 
 def predict_table(results):
@@ -79,7 +75,7 @@ def predict_table(results):
         "One row, ms",
         "sklearn, ms",
     ]
-    return _table(header, [*rows, _mean_row(results, "predict", 4, len(header))])
+    return _table(header, rows)
 
 
 def efficiency_table(results):

@@ -68,7 +68,7 @@ PORTABLE = Costs(
     max_whole=1024,
     max_sets=64,
 )
-# An H100, with this package's kernels.
+# This package's kernels, reckoned from an H100's data sheet.
 CUDA = Costs(
     entry=(0.0008, 0.00005),
     sparse_entry=(0.005, 0.002),

@@ -13,6 +13,7 @@ from svm_xp.runtime.budget import Budget
 from svm_xp.runtime.spans import spans
 
 SLOWEST_FLOAT64 = 200  # How many times longer than modelled an exact entry takes on a small card.
+TARGETS_TO_FILL, LEAST_CUT = 2**16, 1024  # So many targets fill a card, and fewer sources are not worth cutting.
 
 
 class GatheredGram(Gram):
@@ -63,34 +64,46 @@ class GatheredGram(Gram):
         self, views: HostArray, beta: HostArray, chosen: HostArray
     ) -> tuple[HostArray, HostArray, Array]:
         backend, kernel = self.backend, self.kernel
+        if not isinstance(kernel, FeatureKernel):  # A supplied matrix may be a little asymmetric, and its rows count.
+            return super().exact_products(views, beta, chosen)
         involved = np.flatnonzero(chosen.any(axis=1))
         rows, beta, chosen = self.index.rows[views[involved]], beta[involved], chosen[involved]
         (positions, is_listed), (support, has_weight) = _listed(chosen), _listed(beta != 0)
         mixed = mixed_order(support.shape[1])
-        weights = backend.array((np.take_along_axis(beta, support, axis=1) * has_weight)[:, mixed])
+        weights = (np.take_along_axis(beta, support, axis=1) * has_weight)[:, mixed]
         sources, targets = (np.take_along_axis(rows, places, axis=1) for places in (support[:, mixed], positions))
 
         is_needed = np.zeros(len(self.points), bool)
         is_needed[sources] = is_needed[targets] = True
         points = self.precise_points(np.flatnonzero(is_needed))
         place = np.cumsum(is_needed) - 1
-        if isinstance(kernel, FeatureKernel):
-            data, formula = points.packed, kernel.formula(points, points)
-        else:
-            data, formula, place = self._data, None, self.points.rows
-        left = Chosen(data, backend.array(place[sources]))
-        longest = int(MAX_TASK_NANOSECONDS / SLOWEST_FLOAT64 / kernel.entry_nanoseconds) // max(1, sources.size)
-        parts = [
-            self._gatherer.sums(formula, left, Chosen(data, backend.array(place[targets[:, part]])), weights)
-            for part in spans(targets.shape[1], max(longest, 2**15))
-        ]
-        sums = (parts[0] if len(parts) == 1 else backend.xp.concat(parts, axis=1)).reshape(-1)
+        sums = self._exact_sums(points.packed, kernel.formula(points, points), place[sources], place[targets], weights)
+        sums = sums.reshape(-1)
         problems = np.broadcast_to(involved[:, None], positions.shape)[is_listed]
         return (
             problems,
             positions[is_listed],
             sums if is_listed.all() else backend.take(sums, np.flatnonzero(is_listed)),
         )
+
+    def _exact_sums(
+        self, data: Array, formula: Formula, sources: HostArray, targets: HostArray, weights: HostArray
+    ) -> Array:
+        """In launches that are short enough for Ctrl-C, and whose sources are cut up if their targets are few."""
+        backend, (n_problems, n_sources) = self.backend, sources.shape
+        longest = int(MAX_TASK_NANOSECONDS / SLOWEST_FLOAT64 / self.kernel.entry_nanoseconds) // max(1, sources.size)
+        parts = spans(targets.shape[1], max(longest, 128))
+        n_cuts = max(1, min(TARGETS_TO_FILL // (n_problems * max(parts[0].stop, 128)), n_sources // LEAST_CUT))
+        padding = (0, 0), (0, -n_sources % n_cuts)
+        sources, weights = (
+            backend.array(np.pad(a, padding).reshape(n_problems * n_cuts, -1)) for a in (sources, weights)
+        )
+        ones, sums = backend.array(np.ones((1, n_cuts))), []
+        for part in parts:
+            own = backend.array(targets[:, part].repeat(n_cuts if n_problems > 1 else 1, axis=0))
+            cuts = self._gatherer.sums(formula, Chosen(data, sources), Chosen(data, own), weights)
+            sums.append(cuts if n_cuts == 1 else (ones @ cuts.reshape(n_problems, n_cuts, -1))[:, 0, :])
+        return sums[0] if len(sums) == 1 else backend.xp.concat(sums, axis=1)
 
     def _chosen(self, views: HostArray, positions: Array) -> Chosen:
         return Chosen(self._data, at_positions(self.backend, views, self._rows, positions))

@@ -7,7 +7,7 @@ import numpy as np
 from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
 from svm_xp.gram.blocks import build_blocks
 from svm_xp.gram.index_map import IndexMap, sum_by_row
-from svm_xp.gram.plan import Plan
+from svm_xp.gram.plan import BLOCK_SHARE, Plan
 from svm_xp.gram.source import Source
 from svm_xp.kernels.formulas import Embedding
 from svm_xp.kernels.points import Points
@@ -54,6 +54,12 @@ class Gram(ABC):
         self.typical_noise = float(sample[len(sample) // 2])
         self._device_rows = self.backend.array(index.rows)
         self.noise = self.backend.array(embedding.noise[index.rows])  # By view and position.
+
+    @property
+    def tiles_of_blocks(self) -> int:
+        """The memory for the blocks that are solved at once."""
+        tile_bytes = 8 * self.backend.tile_entries
+        return max(1, self.budget.allow(self.backend.tiles_of_blocks * tile_bytes, BLOCK_SHARE) // tile_bytes)
 
     def blocks(self, views: HostArray, positions: Array) -> Array:
         """The square matrix of each working set: `(sets, size, size)`."""

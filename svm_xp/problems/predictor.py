@@ -15,7 +15,7 @@ from svm_xp.kernels import Kernel
 from svm_xp.kernels.formulas import Embedding, FeatureKernel
 from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.rounding import FLOAT32_EPS, NEGLIGIBLE_ENTRY, SAFETY, Rounding, overflow_error
-from svm_xp.kernels.samples import count_samples, moved_samples
+from svm_xp.kernels.samples import check_finite, count_samples, moved_samples
 from svm_xp.problems.decisions import Decider
 from svm_xp.problems.linear import WeightVectors
 from svm_xp.problems.model import Model
@@ -137,6 +137,7 @@ class Predictor:
         safety, order = self._safety(X, quick), np.arange(n_rows)
         for part in spans(n_rows, ORDERED_ROWS) if quick.negligible else ():
             if skippable_share(kernel, X, order[part]):
+                check_finite(X[part])
                 order[part] = order[part][order_by_place(X, order[part])]
 
         def guess(part: slice) -> HostArray:

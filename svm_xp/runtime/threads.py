@@ -102,7 +102,6 @@ class SharedWork:
 
 ALONE = Team(1)
 current_team: ContextVar[Team] = ContextVar("team", default=ALONE)
-_threads_of_call = ContextVar("threads_of_call", default=1)
 _enclosing_failures: ContextVar[tuple[list[BaseException], ...]] = ContextVar("failures", default=())
 
 
@@ -125,19 +124,17 @@ def team_of(n_threads: int | None) -> Iterator[None]:
         if n_threads is None:
             n_threads = _default_size(blas_threads) if outer is ALONE else outer.size
         team = Team(n_cores() if n_threads == -1 else n_threads)
-        outer_threads = _threads_of_call.set(team.size)
         try:
             current_team.set(team)
             yield
         finally:
-            _threads_of_call.reset(outer_threads)
             current_team.set(outer)
             team.close()
 
 
 def lent_to_blas() -> AbstractContextManager[None]:
-    """For the caller's own code, which runs on one thread while the call's others wait for it."""
-    return blas.PROCESS_LIMIT.raised_to(_threads_of_call.get())
+    """For the caller's own code. Inside a `map`, the other threads are at work, so nothing is lent."""
+    return blas.PROCESS_LIMIT.raised_to(current_team.get().size)
 
 
 def _default_size(blas_threads: int | None) -> int:

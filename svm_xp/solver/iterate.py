@@ -7,6 +7,7 @@ import numpy as np
 
 from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
 from svm_xp.gram import Gram
+from svm_xp.gram.factory import full_matrix_if_due
 from svm_xp.gram.operator import at_positions
 from svm_xp.solver.duals import Duals
 from svm_xp.solver.kkt import Slopes, Variables
@@ -27,8 +28,11 @@ class Move(NamedTuple):
 class Iterate:
     """Each array has a row for each problem. `views` says which rows of the data that problem is on."""
 
-    def __init__(self, duals: Duals, views: HostArray, beta: HostArray, gram: Gram) -> None:
-        """`duals.linear` is taken for the gradient at `beta`. If it is not, call `recompute_gradient`."""
+    def __init__(
+        self, duals: Duals, views: HostArray, beta: HostArray, gram: Gram, *, is_shrunken: bool = False
+    ) -> None:
+        """`duals.linear` is taken for the gradient at `beta`, as it is if shrunken. Else call `recompute_gradient`."""
+        self.is_shrunken = is_shrunken
         self.duals, self.views, self.gram, self.backend = duals, views, gram, gram.backend
         self.n_groups, self.everyone = duals.n_groups, np.arange(len(views))
         self.lower, self.upper = self.backend.array(duals.lower), self.backend.array(duals.upper)
@@ -63,6 +67,12 @@ class Iterate:
             self.backend, problems, self.beta, self.gradient, None if self.gram.is_whole else positions, beta, product
         )
         self.squared_path[problems] += move.squared_length
+
+    def take_full_matrix_if_due(self, n_violators: int, limits: Limits) -> None:
+        earlier, self.gram = self.gram, full_matrix_if_due(self.gram, n_violators)
+        # Errors are modelled by the present operator, so those of a rougher one must go. A shrunken one's go with it.
+        if earlier.rounding.entry_eps > self.gram.rounding.entry_eps and not self.is_shrunken:
+            self.recompute_gradient(self.everyone, limits)
 
     def recompute_gradient(self, problems: HostArray, limits: Limits) -> None:
         """From scratch. If time runs out, scale up the sample of rows that is done by then."""

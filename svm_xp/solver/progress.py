@@ -5,6 +5,7 @@ import numpy as np
 from svm_xp.backends import HostArray
 from svm_xp.gram import Gram
 from svm_xp.solver.duals import Status
+from svm_xp.solver.moves import Report
 from svm_xp.solver.schedule import Shape
 
 NEAR_GOAL = 5  # Within this factor of its goal, a problem may be done after any round.
@@ -42,16 +43,15 @@ class Progress:
         # Before the first step from zero, the gap is known to be large.
         self.may_be_done = self.may_be_done or bool(self.effort.any())
 
-    def record(
-        self, problems: HostArray, shape: Shape, gap_before: HostArray, steps: HostArray, moved: HostArray, gram: Gram
-    ) -> None:
+    def record(self, problems: HostArray, shape: Shape, report: Report, gram: Gram) -> None:
+        gap_before, steps = report.gap, report.steps.astype(np.int64)
         costs = gram.backend.costs
         overhead = shape.n_sets * shape.size + int(costs.round / len(problems) / costs.of_step(shape.size))
         self.gap[problems], self.least_gap[problems] = gap_before, np.minimum(self.least_gap[problems], gap_before)
         self.steps[problems] += steps
         self.effort[problems] += steps + overhead
         if shape.n_sets == 1:  # Several sets can all be optimal while the problem is not.
-            self.stood_still[problems] = ~moved
+            self.stood_still[problems] = report.n_changed == 0
         # Where reading the gap means a wait, the next round might as well find it. It takes no steps if it is done.
         is_near = not costs.wait and bool((gap_before < NEAR_GOAL * self.goal[problems]).any())
         self.may_be_done = gram.is_whole or is_near

@@ -56,7 +56,8 @@ def shrunken(
         to_host(backend.xp.take(array, backend.array(positions), axis=1)) for array in iterate.variables(problems)
     )
     duals = iterate.duals.select(problems).rearranged(lambda array: array.take(positions, axis=1))
-    inner = Iterate(duals._replace(linear=gradient), 0 * problems, beta, restricted(iterate.gram, positions))
+    gram = restricted(iterate.gram, positions)
+    inner = Iterate(duals._replace(linear=gradient), 0 * problems, beta, gram, is_shrunken=True)
     tol = np.maximum(0.8 * reachable_gap(iterate, progress), REDUCTION * progress.gap)[problems]
     own = Progress(tol, 0, progress.max_steps, progress.first_gap)
     own.steps, own.effort, own.allowance = (a[problems] for a in (progress.steps, progress.effort, progress.allowance))

@@ -10,7 +10,6 @@ A round takes as many violators from the up set as from the low set, after some 
 A round of one set always has the worst violating pair, which is what makes the rounds converge.
 """
 
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +17,9 @@ import numpy as np
 from svm_xp.backends import Array, Backend, HostArray, fusable
 from svm_xp.backends.portable.smo_rules import in_group
 from svm_xp.solver.iterate import Iterate
-from svm_xp.solver.kkt import Slopes, Variables, is_free
+from svm_xp.solver.kkt import Slopes, Variables
 from svm_xp.solver.schedule import Shape
+from svm_xp.solver.survey import LastRound, Retained, Survey, strongest, survey, tops_of
 
 FREE_SHARE, NEIGHBOUR_SHARE = 5 / 8, 7 / 8  # Of a round's variables, the most that are retained.
 # With fewer retained than this share, most support vectors end at a bound. The worst violators then lie close
@@ -27,13 +27,6 @@ FREE_SHARE, NEIGHBOUR_SHARE = 5 / 8, 7 / 8  # Of a round's variables, the most t
 DRAW_BELOW_SHARE = 0.35
 DIRECTION_SAMPLE = 64  # About so many rows of a part show its longest direction.
 TINY = 1e-30
-
-
-class Retained(NamedTuple):
-    """Those of positive `priority` get a place."""
-
-    positions: Array
-    priority: Array
 
 
 class WorkingSets(NamedTuple):
@@ -46,25 +39,6 @@ class WorkingSets(NamedTuple):
     lower: Array
     upper: Array
     # Of the whole problem, as a column each:
-    gap: Array
-    n_violators: Array
-    n_free: Array
-
-
-class LastRound(NamedTuple):
-    rows: HostArray  # Where each of the present problems is in the two arrays.
-    positions: Array
-    is_new: Array
-
-
-class Survey(NamedTuple):
-    """What a pass over all the variables shows."""
-
-    violations: list[Array]  # By side, measured from an estimate of the bias, so that a violator's is positive.
-    violation: Array  # The largest of those.
-    retained: Retained | None
-    # A column each:
-    tops: list[Array]  # Each group's largest gradient in the up set.
     gap: Array
     n_violators: Array
     n_free: Array
@@ -89,16 +63,16 @@ class Selector:
         self._last = problems, sets
         return sets
 
-    def survey(self, problems: HostArray, n_retained: int | None = None, jitter: Array = None) -> Survey:
-        """With `jitter` it retains any free variables, and otherwise those of the last round."""
-        last = None
-        if self._last is not None and jitter is None:
+    def survey(self, problems: HostArray, share: float | None = None, count: int = 0, draw: Array = None) -> Survey:
+        """It retains a `share` of `count` variables: free ones of the last round, or given a `draw` any free ones."""
+        last, n_retained = None, None if share is None else int(share * count)
+        if self._last is not None and draw is None:
             earlier, sets = self._last
             last = LastRound(np.searchsorted(earlier, problems), sets.positions, sets.is_new)
-            n_retained = n_retained and min(n_retained, sets.positions.shape[1])
-        n_retained = n_retained and n_retained // 4 * 4  # So that they can be shared equally among the sides.
+        if n_retained is not None:  # A multiple of 4, so that they can be shared equally among the sides.
+            n_retained = min(n_retained, last.positions.shape[1] if last else count) // 4 * 4
         everyone, n_groups = self.iterate.all_variables, self.iterate.n_groups
-        return _survey(self.backend, problems, everyone, last, n_retained, jitter, n_groups=n_groups)
+        return survey(self.backend, problems, everyone, last, n_retained, draw, n_groups=n_groups)
 
     def _everything(self, problems: HostArray) -> WorkingSets:
         backend = self.backend
@@ -115,9 +89,10 @@ class Selector:
             closeness = self.iterate.gram.rows(_worst(backend, survey.violation))
             retained = _neighbours(backend, survey.violation, closeness, jitter, int(NEIGHBOUR_SHARE * count) // 4 * 4)
         else:
-            survey = self.survey(problems, int(FREE_SHARE * count), jitter if shape.n_sets > 1 else None)
+            survey = self.survey(problems, FREE_SHARE, count, jitter if shape.n_sets > 1 else None)
             retained = survey.retained
         sizes = count // len(survey.violations), round(DRAW_BELOW_SHARE * count) if retained else 0
+        # Before the first round, a few without priority stand in, so that one compiled form serves all rounds.
         retained = retained or Retained(backend.array(np.arange(4)[None]), backend.zeros((1, 4)))
         everyone, own = self.iterate.all_variables, (survey.violations, survey.tops, retained)
         positions, is_new, chosen = _gather(backend, problems, everyone, *own, jitter, *sizes)
@@ -131,54 +106,14 @@ class Selector:
         while (length := parts.shape[1]) > shape.size:
             stride = max(2, length // DIRECTION_SAMPLE)
             parts = backend.halve_by_place(coordinates, parts, stride, start[: -(-length // stride)])
-        return WorkingSets._make([*_in_order(backend, self.xp.reshape(parts, (1, -1)), sets[:6]), *sets[6:]])
+        *by_variable, gap, n_violators, n_free = sets
+        ordered = _in_order(backend, self.xp.reshape(parts, (1, -1)), by_variable)
+        return WorkingSets._make([*ordered, gap, n_violators, n_free])
 
     def _jitter(self, count: int) -> Array:
         """A row of random factors between 1/2 and 1, for draws and to keep ties from slowing `top_k`."""
         start = int(self._rng.integers(self._factors.shape[1] - count))
         return self._factors[:, start : start + count]
-
-
-@fusable
-def _survey(
-    backend: Backend,
-    problems: HostArray,
-    everyone: Variables,
-    last: LastRound | None,
-    n_retained: int | None,
-    jitter: Array,
-    *,
-    n_groups: int,
-) -> Survey:
-    xp, variables = backend.xp, everyone.of(problems, backend)
-    slopes, each = Slopes.at(variables, n_groups, xp), backend.each_row(variables.beta)
-    free, retained, sample = is_free(variables.beta, variables.lower, variables.upper), None, None
-    if jitter is not None:
-        retained = _strongest(xp.astype(free, jitter.dtype) + jitter - 1, n_retained, backend)
-        sample = retained.positions
-    elif last is not None:
-        sample = backend.rows(last.positions, last.rows)
-        if n_retained is not None:  # Newcomers have priority, so that the retained ones keep changing.
-            priority = xp.astype(backend.pick(free, each, sample), backend.real)
-            priority = priority + priority * xp.astype(backend.rows(last.is_new, last.rows), backend.real)
-            best, priority = _strongest(priority, n_retained, backend)
-            retained = Retained(backend.pick(sample, each, best), priority)
-
-    violations = slopes.violations(slopes.midpoints(xp) if sample is None else _biases(slopes, sample, backend))
-    violation = reduce(xp.maximum, violations)
-    counts = [xp.count_nonzero(marked, axis=1, keepdims=True) for marked in (violation > 0, free)]
-    return Survey(violations, violation, retained, _tops(slopes, xp), slopes.gap(xp)[:, None], *counts)
-
-
-def _biases(slopes: Slopes, sample: Array, backend: Backend) -> list[Array]:
-    """For each group, the mean gradient of the sample's free variables, or else the middle of the gap."""
-    xp, each, biases = backend.xp, backend.each_row(sample), []
-    for up, low, middle in zip(slopes.sides[::2], slopes.sides[1::2], slopes.midpoints(xp), strict=True):
-        gradient = backend.pick(up, each, sample)
-        free = xp.isfinite(gradient + backend.pick(low, each, sample))
-        count = xp.sum(xp.astype(free, gradient.dtype), axis=1)
-        biases.append(xp.where(count > 0, xp.sum(xp.where(free, gradient, 0.0), axis=1) / count, middle))
-    return biases
 
 
 @fusable
@@ -189,12 +124,7 @@ def _worst(backend: Backend, violation: Array) -> Array:
 @fusable
 def _neighbours(backend: Backend, violation: Array, closeness: Array, jitter: Array, count: int) -> Retained:
     priority = backend.xp.where(violation > 0, backend.xp.astype(closeness, jitter.dtype) + TINY, -1.0)
-    return _strongest(priority * (1 + jitter / 1024), count, backend)
-
-
-def _strongest(priority: Array, count: Any, backend: Backend) -> Retained:
-    best = backend.top_k(priority, count)
-    return Retained(best, backend.pick(priority, backend.each_row(best), best))
+    return strongest(priority * (1 + jitter / 1024), count, backend)
 
 
 @fusable
@@ -211,11 +141,14 @@ def _gather(
 ) -> tuple[Array, Array, Variables]:
     """Distinct variables, as many for each side: its worst violator, its share of the retained, then others.
 
+    Scores rank them: the worst violator (infinity), the retained (`huge`), the rest by their violation, those that
+    cannot move that way (`floor`), and those that another side has taken.
+
     Return their positions, whether each is new, and the variables themselves.
     """
     xp, each, n_sides = backend.xp, backend.each_row(violations[0]), len(violations)
     huge, infinity = float(xp.finfo(backend.real).max) / 2, backend.zeros((1, 1)) + xp.inf
-    floor = -huge * jitter  # A variable that cannot move still ranks above one that is taken.
+    floor = -huge * jitter
     draws = xp.count_nonzero(retained.priority > 0, axis=1, keepdims=True) < draw_below
     ceiling = xp.where(draws, TINY * jitter, xp.inf)  # Cut off at this, the violators rank by chance.
 
@@ -239,16 +172,12 @@ def _gather(
 def _whole(backend: Backend, problems: HostArray, everyone: Variables, *, n_groups: int) -> tuple[Variables, Array]:
     xp, variables = backend.xp, everyone.of(problems, backend)
     slopes = Slopes.at(variables, n_groups, xp)
-    return _from_the_top(variables, _tops(slopes, xp), xp), slopes.gap(xp)[:, None]
+    return _from_the_top(variables, tops_of(slopes, xp), xp), slopes.gap(xp)[:, None]
 
 
 @fusable
-def _in_order(backend: Backend, order: Array, arrays: tuple[Array, ...]) -> list[Array]:
+def _in_order(backend: Backend, order: Array, arrays: list[Array]) -> list[Array]:
     return [backend.pick(array, backend.each_row(order), order) for array in arrays]
-
-
-def _tops(slopes: Slopes, xp: Any) -> list[Array]:
-    return [xp.where(xp.isfinite(top), top, 0.0)[:, None] for top in slopes.steepest[::2]]
 
 
 def _from_the_top(variables: Variables, tops: list[Array], xp: Any) -> Variables:

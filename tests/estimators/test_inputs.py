@@ -178,3 +178,13 @@ def test_columns_in_another_order_are_refused():
     frame = FORMS["pandas"](X)
     with pytest.raises(ValueError, match="same order"):
         svm_xp.SVC().fit(frame, y).predict(frame[list("bacd")])
+
+
+@pytest.mark.parametrize("row", [0, 777])
+@pytest.mark.parametrize("value, words", [(np.nan, "contains NaN"), (np.inf, "contains infinity")])
+def test_many_rows_under_a_narrow_kernel_are_checked_too(row, value, words):
+    X, y = blobs(2500, n_features=2)
+    model, queries = svm_xp.SVC(gamma=100).fit(X, y), np.tile(X, (2, 1))
+    queries[row, 1] = value
+    with pytest.raises(ValueError, match=words):
+        model.predict(queries)

@@ -10,7 +10,7 @@ import svm_xp
 from svm_xp.backends import backend_of, fusable, to_host
 from svm_xp.backends.cpu import CpuBackend
 from svm_xp.backends.cuda.compiled import CompiledCudaBackend
-from svm_xp.solver import working_set
+from svm_xp.solver.survey import Survey
 from tests.data import blobs
 
 rngs = st.integers(0, 2**16).map(np.random.default_rng)
@@ -135,7 +135,7 @@ def test_every_fused_call_of_a_fit_agrees_with_its_definition(cupy, monkeypatch,
     def compare(backend, function, arguments, options):
         expected = function(SameOrder(), *mapped(lambda a: to_host(a).copy(), arguments), **options)
         found = run_fusable(backend, function, arguments, options)
-        if isinstance(found, working_set.Survey):  # A free variable at the bias violates, or not, by rounding.
+        if isinstance(found, Survey):  # A free variable at the bias violates, or not, by rounding.
             assert np.all(np.abs(found.n_violators.get() - expected.n_violators) <= expected.n_free + 2)
             expected = expected._replace(n_violators=None)
         assert_same(found, expected)
@@ -145,4 +145,4 @@ def test_every_fused_call_of_a_fit_agrees_with_its_definition(cupy, monkeypatch,
     monkeypatch.setattr(CompiledCudaBackend, "run_fusable", compare)
     X, y = blobs(600, n_classes)
     getattr(svm_xp, name)(gamma=2.0, C=10, tol=1e-4).fit(cupy.asarray(X), y)
-    assert checked >= {"_survey", "_gather", "_prepared", "_report_of_round", "_advanced", "_accounted", "_settled"}
+    assert checked >= {"survey", "_gather", "_prepared", "_reported", "_advanced", "_accounted", "_settled"}

@@ -12,6 +12,7 @@ from svm_xp.backends import backend_of
 from svm_xp.backends.cpu import CpuBackend
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.rounded import RoundedPoints
+from svm_xp.problems import trainer
 from tests import oracle
 from tests.data import blobs
 
@@ -80,3 +81,17 @@ def test_rows_far_beyond_the_training_data_are_predicted_exactly(far):
     queries[5, 5] = np.nan
     with pytest.raises(ValueError, match="contains NaN"):
         model.predict(queries)
+
+
+def test_integers_leave_no_error_behind_when_a_fit_turns_to_the_whole_matrix(monkeypatch):
+    solve, found = trainer.solve, []
+
+    def checked_solve(duals, *rest):
+        solution, gram = solve(duals, *rest)
+        exact = duals.linear - gram.exact_product(0, solution.beta, np.arange(gram.n_variables))
+        found.extend([rest[-2].points, gram.plan.operator, np.abs(solution.gradient - exact).max()])
+        return solution, gram
+
+    monkeypatch.setattr(trainer, "solve", checked_solve)
+    svm_xp.SVC().fit(*blobs(3600, 2, 500, spread=0.1))
+    assert isinstance(found[0], RoundedPoints) and found[1] == "matrix" and found[2] < 2e-5

@@ -125,8 +125,8 @@ def test_without_free_variables_the_bias_is_the_middle_of_its_range(beta, bias):
 )
 def test_several_sets_reach_the_optimum(library, monkeypatch, formulation, plan):
     monkeypatch.setattr("svm_xp.solver.driver.break_even_effort", lambda _: 2**60)  # No interior point.
-    combine, shapes = decomposition._combine, []
-    monkeypatch.setattr(decomposition, "_combine", lambda *a: shapes.append(a[3]) or combine(*a))
+    combine, shapes = decomposition.combine, []
+    monkeypatch.setattr(decomposition, "combine", lambda *a: shapes.append(a[3]) or combine(*a))
     X, signs = islands(np.random.default_rng(0), 400 if library.is_compiled else 120)
     with library.backend.running(2):
         duals, gram, limits = set_up(library.backend, formulation, X, signs, plan)

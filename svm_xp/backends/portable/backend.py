@@ -64,7 +64,7 @@ class Backend:
     costs = costs.PORTABLE
     fused_shape = 0, 0  # The most non-zeros in a row, and the most columns, for `fused_sums`.
     gatherer: Gatherer | None = None
-    tiles_of_blocks = 1  # The memory for the blocks that one call of `smo` solves.
+    tiles_of_blocks = 1  # The most memory for the blocks that one call of `smo` solves.
     has_own_memory = False  # Whether arrays are in a device's memory, apart from the host's.
 
     def __init__(self, xp: Any, device: Any) -> None:
