@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 from sklearn.metrics.pairwise import rbf_kernel
 
 import svm_xp
-from svm_xp.gram import matrix
+from svm_xp.gram import factory, matrix
+from svm_xp.gram.gathered import GatheredGram
 from svm_xp.kernels.supplied import PrecomputedKernel
 from tests import oracle
 from tests.data import ESTIMATORS, blobs, outputs
@@ -22,7 +23,13 @@ def stored(monkeypatch):
             shapes.append(right.shape)
         return build(kernel, points, left, right)
 
+    def gather_and_note(*arguments):
+        gram = GatheredGram(*arguments)
+        shapes.extend([(1, len(gram.points))] * bool(gram.held_bytes))
+        return gram
+
     monkeypatch.setattr(matrix, "build_blocks", build_and_note)
+    monkeypatch.setitem(factory.OPERATORS, "gathered", gather_and_note)
     return shapes
 
 
@@ -47,6 +54,7 @@ def test_every_library_stores_expensive_entries(library, stored, monkeypatch):
     oracle.assert_optimal(model, X, y)
 
 
+@pytest.mark.cpu_only  # A GPU stores any wide matrix that fits.
 def test_wide_data_with_few_support_vectors_or_little_memory_is_not(stored):
     X, y = blobs(4000)
     X = X @ np.random.default_rng(0).normal(size=(4, 400))

@@ -18,6 +18,8 @@ PLANS = {
     "streamed": Plan("streamed", 24),
     "cached": Plan("cached", 24, cache_rows=90, cache_at_first_request=True),
     "evicting": Plan("cached", 24, cache_rows=13),
+    "gathered": Plan("gathered", 24),
+    "gathered from a matrix": Plan("gathered", 24, cache_rows=90),
 }
 INDEX_MAPS = {
     "binary": ([0, 90], [[0]]),
@@ -42,6 +44,8 @@ INDEX_MAPS = {
 )
 def test_blocks_and_products(library, name, sparse, shape, storage):
     rng, backend = np.random.default_rng(0), library.backend
+    if storage.startswith("gathered") and not backend.gatherer:
+        pytest.skip("needs a gatherer")
     X = rng.normal(size=(90, 3)) * (rng.random((90, 3)) < [1, 0.4, 0.2])
     K = kernel_matrix(SimpleNamespace(kernel=name, degree=2, coef0=-0.5), X, X, 0.7)
     index, rows = IndexMap(*map(np.array, INDEX_MAPS[shape])), np.arange(90)
@@ -66,3 +70,12 @@ def test_blocks_and_products(library, name, sparse, shape, storage):
         block = to_host(gram.blocks(problems, backend.array(positions)))
         assert_allclose(block, own[each[:, :, None], positions[:, :, None], positions[:, None, :]], atol=2e-5)
         assert_allclose(gram.exact_product(0, beta[:2], positions[0]), expected[:2, positions[0]], atol=1e-11)
+        chosen = rng.random(beta.shape) < 0.2
+        owners, places, sums = gram.exact_products(problems, beta, chosen)
+        assert set(zip(owners, places, strict=True)) >= set(zip(*np.nonzero(chosen), strict=True))
+        assert_allclose(to_host(sums), expected[owners, places], atol=1e-11)
+        coupling = np.einsum(
+            "si,stij,tj->st", changes[:2], own[0][positions[:2, None, :, None], positions[:2, None, :]], changes[:2]
+        )
+        found = gram.interactions(0, backend.array(positions[:2]), backend.array(changes[:2]))
+        assert_allclose(to_host(found), coupling, atol=2e-3)
