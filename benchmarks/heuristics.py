@@ -27,6 +27,8 @@ HEURISTICS = {
     "Several sets": ("covtype-200k", {CPU + "costs": replace(costs.NUMBA, max_sets=1)}),
     "Skipping far tiles": ("covtype-50k", {"svm_xp.problems.trainer.skippable_share": lambda *_: 0}),
     "The fused loop": ("ijcnn1-nu", {CPU + "fused_shape": (1, 1)}),
+    "16-bit integers": ("fashion-2", {CPU + "integer_lanes": 0}),
+    "No threads for tiny fits": ("tiny-svr", {"svm_xp.estimators.fitting.TINY_WORK": 0}),
     "Shrinking": ("ijcnn1", {"svm_xp.solver.shrinking.is_due": lambda *_: False}),
     "A start from a sample": ("covtype-oneclass", {"svm_xp.solver.start.SAMPLE_STRIDE": 10**6}),
     "The whole matrix in mid-fit": (

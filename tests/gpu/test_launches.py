@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from sklearn.base import clone
 
 import svm_xp
 from svm_xp.solver import decomposition
@@ -49,7 +50,7 @@ def rounds_of(simulator, monkeypatch):
 )
 def test_a_round_takes_a_dozen_launches_and_one_wait(cupy, rounds_of, model, n_rows, n_classes, n_features):
     X, y = blobs(n_rows, n_classes, n_features, spread=2 / n_features**0.5)
-    rounds = rounds_of(model.set_params(tol=1e-5), cupy.asarray(X), y)
+    rounds = rounds_of(clone(model).set_params(tol=1e-5), cupy.asarray(X), y)
     launches, waits = np.array([count(events) for shape, events in rounds if not shape.is_neighbourhood]).T
     assert len(waits) and waits.tolist() == [1] * len(waits) and np.median(launches) <= 13 and launches.max() <= 20
 

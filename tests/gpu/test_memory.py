@@ -20,7 +20,7 @@ def small_device(request, cupy, leave_free):
     if request.param == "taken by others":
         leave_free(MEGABYTES)
     else:  # This is what CuPy does with that variable.
-        pool.free_all_blocks()
+        leave_free(10 * MEGABYTES)
         pool.set_limit(pool.total_bytes() + MEGABYTES * 2**20)
     yield
     pool.set_limit(limit)
