@@ -36,7 +36,7 @@ def searches():
     for name in SEARCHES:
         ours, scores = in_own_process(time_search, "svm_xp", name, 0)
         print(f"{name}: {ours:.2f} s, best score {max(scores):.4f}")
-        for library in "svm_xp", "sklearnex", "sklearn":
+        for library in ["svm_xp", "sklearnex"] + ["sklearn"] * (name == "letter-8"):  # Elsewhere it is the slower peer.
             seconds, theirs = in_own_process(time_search, library, name, 2)
             difference = np.abs(np.subtract(scores, theirs)).max()
             print(

@@ -39,9 +39,8 @@ def make_plan(
     kernel, backend = source.kernel, source.kernel.backend
     row_bytes = len(points) * (backend.host_real.itemsize if points.dtype == backend.real else 4)
     if whole:
-        return _gathered_plan(kernel, points, row_bytes, budget, index.n_variables, 1) or Plan(
-            "whole", index.n_variables
-        )
+        gathered = _gathered_plan(kernel, points, row_bytes, budget, index.n_variables, 1)
+        return gathered or Plan("whole", index.n_variables)
     n_rows, is_shrunken = outer_rows or index.n_variables // index.copies, bool(outer_rows)
     # Blocks are built anew in each round, so a set is a sixth of the variables, and less if entries are costly.
     # The variables of a shrunken problem are nearly all in play.
@@ -70,6 +69,9 @@ def _gathered_plan(
 ) -> Plan | None:
     """With a gatherer, narrow rows need no stored entries, and others need them all."""
     if not kernel.backend.gatherer:
+        return None
+    is_large = len(points) * size * kernel.entry_nanoseconds > 10 * kernel.backend.costs.call
+    if is_large and kernel.stacked_width and kernel.needs_no_entries(points):  # Two passes repay their extra calls.
         return None
     if is_stored_already(kernel, points) or 0 < kernel.stacked_width - 2 <= MAX_GATHERED_WIDTH:
         return Plan("gathered", size, max_sets)
@@ -102,9 +104,7 @@ def holds_whole(kernel: Kernel, n_variables: int, n_views: int, budget: Budget) 
     limit = kernel.backend.costs.max_whole
     if not kernel.stacked_width:  # Sparse blocks are slow when small.
         limit = limit * 11 // 8
-    elif (
-        n_views > 6 and kernel.backend.costs.side_by_side == 1
-    ):  # A round serves many pairs at once, so its overhead counts for less.
+    elif n_views > 6 and kernel.backend.costs.side_by_side == 1:  # Pairs share the overhead of a round.
         limit = limit * 3 // 7
     # On wide data about as many rows as there are features become support vectors, and symmetry halves the whole.
     return n_variables <= max(limit, 2 * kernel.stacked_width) and fits_whole(kernel, n_variables, budget)

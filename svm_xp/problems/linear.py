@@ -12,9 +12,8 @@ from svm_xp.backends.sparse_rows import keep_columns
 from svm_xp.kernels import LinearKernel
 from svm_xp.problems.model import Model
 
-DENSE_FROM_SHARE = (
-    0.1  # Of non-zeros. From here a dense table is several times as quick, for 7 times the memory or less.
-)
+# From this share of non-zeros, a dense table is several times as quick, for 7 times the memory or less.
+DENSE_FROM_SHARE = 0.1
 
 
 def with_weight_vectors(model: Model, kernel: LinearKernel, X: Any) -> Model:

@@ -34,9 +34,8 @@ class Aims(NamedTuple):
     goals: HostArray
     max_steps: HostArray
     reduction: float
-    largest_gap: (
-        float  # A gap far beyond the first, as after a rough warm start, closes in a few steps and says little.
-    )
+    # A gap far beyond the first, as after a rough warm start, closes in a few steps and says little.
+    largest_gap: float
 
 
 def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: Limits) -> None:

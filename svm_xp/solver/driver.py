@@ -40,9 +40,8 @@ def solve(
     while (problems := progress.open).size:
         descend(iterate, progress, problems, limits)
         stopping.review(problems)
-    progress.status[stopping.meets(stopping.asked_tol)] = (
-        Status.CONVERGED.value
-    )  # Even if a tighter tol was then missed.
+    # Even if a tighter tol was then missed.
+    progress.status[stopping.meets(stopping.asked_tol)] = Status.CONVERGED.value
 
     arrays = gram.backend.read(iterate.beta, iterate.gradient, stopping.verifier.bounds)
     beta, gradient, bounds = (array.astype(np.float64, copy=False) for array in arrays)
