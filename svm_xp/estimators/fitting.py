@@ -27,7 +27,7 @@ def checked(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[tupl
     home = backend_of(X)
     backend = estimator._backend(home)
     limits = _limits(estimator, backend)
-    # So little work would start no thread, ours or BLAS's, and arranging them is a tenth of it.
+    # So little work would start no thread, ours or BLAS's, and arranging them would add a twentieth to it.
     is_tiny = type(X) is np.ndarray and X.ndim == 2 and X.size * len(X) < TINY_WORK and not callable(estimator.kernel)
     with backend.running(0 if is_tiny else estimator.n_threads):
         yield estimator._checked_data(X, y, sample_weight, backend, home), limits

@@ -26,8 +26,8 @@ MAX_TASK_NANOSECONDS = 5e8
 ROWS_PER_LINEAR_FEATURE = 10
 MIN_FUSED_POINTS = 16  # Fewer targets would leave most lanes of the fused loop's vectors empty.
 MIN_ROUNDED_WIDTH = 65  # Narrower rows take the fused loop.
-# A gatherer's own products beat BLAS up to this width. Its sums take a pass for each row of weights, and need enough
-# targets to fill the device.
+# Up to this width, writing a tile and reading it back should cost more than BLAS saves over a gatherer's products. Its
+# sums take a pass for each row of weights, and need enough targets to fill the device.
 MAX_GATHERED_WIDTH, MAX_GATHERED_WEIGHTS, MIN_GATHERED_TARGETS = 128, 8, 1024
 
 

@@ -19,7 +19,7 @@ from svm_xp.backends.sparse_rows import SparseRows
 # Each round passes the same few indices and limits, and an upload costs as much as a launch.
 KEPT_UPLOADS, MAX_KEPT_BYTES = 32, 2**19
 TENSOR_CORES_FROM = 256  # In each dimension of a product. Splitting smaller ones costs more than it saves.
-TENSOR_CORE_ERROR_WIDTH = 64
+TENSOR_CORE_ERROR_WIDTH = 64  # Each so many features are taken to add one float32 eps to a product's error.
 
 _kept_upload: ContextVar[Callable[..., Array] | None] = ContextVar("kept_upload", default=None)
 
