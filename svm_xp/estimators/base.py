@@ -170,6 +170,18 @@ class BaseSVM(Storable, BaseEstimator, ABC):
             raise AttributeError("coef_ is only available when using a linear kernel")
         return public(self._model.coef, backend_of(self.intercept_))
 
+    @property
+    def gamma_(self) -> float:
+        """The number that `gamma` stood for in the fit, or 0 if the kernel has none."""
+        check_is_fitted(self)
+        return self._model.kernel.gamma
+
+    @property
+    def n_outputs_(self) -> int:
+        """The number of columns in `y`."""
+        check_is_fitted(self)
+        return 1
+
     @contextmanager
     def _predicting(self, X: Any) -> Iterator[tuple[Predictor, Any]]:
         """The predictor for the backend that suits `X`, and `X` checked."""
@@ -247,7 +259,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 def public(matrix: Any, home: Backend) -> Any:
     """A fitted attribute, through which the model cannot be changed: read-only in NumPy, and elsewhere a copy."""
     if sp.issparse(matrix):
-        kind = sp.csr_array if get_config()["sparse_interface"] == "sparray" else sp.csr_matrix
+        kind = sp.csr_array if get_config().get("sparse_interface") == "sparray" else sp.csr_matrix
         matrix = kind(matrix, copy=True)
         matrix.data.flags.writeable = False
         return home.sparse_matrix(matrix)

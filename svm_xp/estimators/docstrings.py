@@ -67,6 +67,10 @@ intercept_ : array of shape (n_problems,)
     The constant of each binary problem.
 coef_ : array of shape (n_problems, n_features)
     The weight vectors, for the linear kernel only.
+gamma_ : float
+    The number that `gamma` stood for in the fit, or 0 if the kernel has none.
+n_outputs_ : int
+    The number of columns in y.
 kkt_gap_ : ndarray of shape (n_problems,)
     How far each problem is from optimal, in the units of `tol`.
 n_iter_ : ndarray of shape (n_problems,), or int if not a classifier
