@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
 from svm_xp.runtime.spans import spans
 
-KERNELS_WITH_GAMMA = ("rbf", "poly", "sigmoid", "laplacian")
+KERNELS_WITH_GAMMA = ("rbf", "poly", "sigmoid", "laplacian", "chi2")
 
 
 def resolve_gamma(gamma: float | str, kernel: Any, X: Any, weights: HostArray, backend: Backend) -> float:
@@ -20,11 +20,14 @@ def resolve_gamma(gamma: float | str, kernel: Any, X: Any, weights: HostArray, b
         return float(gamma)
     if gamma == "auto":
         return 1 / X.shape[1]
-    # The kernel's exponent must not depend on the units of X. The Laplacian's grows with X, the others' with X**2.
-    power = 1 if kernel == "laplacian" else 2
-    spread = _central_moment(X, weights / weights.sum(), power, backend)
+    # The kernel's exponent must not depend on the units of X. It grows with X**power.
+    power = 1 if kernel in ("laplacian", "chi2") else 2
+    mean, spread = _central_moment(X, weights / weights.sum(), power, backend)
     if spread == 0:
         return 1.0
+    if kernel == "chi2":
+        # Its terms are squared differences over sums. The mean is the larger here unless X has negative values.
+        spread *= spread / max(mean, spread / 2)
     if not 1e-300 < spread * X.shape[1] < math.inf:
         raise ValueError(
             f"gamma='scale' overflows: the spread of X is {spread:.3g}. Scale X, for example with StandardScaler."
@@ -32,8 +35,8 @@ def resolve_gamma(gamma: float | str, kernel: Any, X: Any, weights: HostArray, b
     return 1 / (X.shape[1] * spread)
 
 
-def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> float:
-    """The mean of `|x - mean| ** power` over all entries of X together, each row counting by its share."""
+def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> tuple[float, float]:
+    """The mean of all entries of X together, and that of `|x - mean| ** power`. Each row counts by its share."""
     rows, width = np.flatnonzero(shares), X.shape[1]
     if sp.issparse(X):
         counts = np.diff(X.indptr)
@@ -41,7 +44,8 @@ def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> 
         values = np.where(entry_shares > 0, X.data, 0)
         anchor = values[entry_shares.argmax()] if counts[rows].min() == width else 0.0
         mean = anchor + entry_shares @ (values - anchor)
-        return float(entry_shares @ np.abs(values - mean) ** power + shares @ (1 - counts / width) * abs(mean) ** power)
+        of_zeros = shares @ (1 - counts / width) * abs(mean) ** power
+        return float(mean), float(entry_shares @ np.abs(values - mean) ** power + of_zeros)
 
     # Measuring from one of the entries keeps the digits of data far from zero.
     anchor = float(to_host(X[int(shares.argmax()), 0]))
@@ -56,8 +60,8 @@ def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> 
     sums, squares = per_row(_sums_and_squares, anchor, float(width))
     mean = float(shares[rows] @ sums) / width
     if power == 2:
-        return float(shares[rows] @ (squares / width + (sums / width - mean) ** 2))
-    return float(shares[rows] @ per_row(_deviations, anchor, mean)[0]) / width
+        return anchor + mean, float(shares[rows] @ (squares / width + (sums / width - mean) ** 2))
+    return anchor + mean, float(shares[rows] @ per_row(_deviations, anchor, mean)[0]) / width
 
 
 @fusable
