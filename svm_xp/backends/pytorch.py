@@ -42,12 +42,13 @@ class CupyOnTensorsBackend(CompiledCudaBackend):
         cuda, index = import_module("torch").cuda, self.device.id
         with (
             cuda.device(index),
-            super().running(n_threads),
+            self.cupy.cuda.Device(index),
             self.cupy.cuda.Stream.from_external(cuda.current_stream(index)) as stream,
         ):
             try:
-                yield
-            finally:  # PyTorch cannot use what stays in CuPy's pool.
+                with super().running(n_threads):
+                    yield
+            finally:  # PyTorch cannot use what stays in CuPy's pool. By now no kept upload pins a block of it.
                 self.cupy.get_default_memory_pool().free_all_blocks(stream)
 
     def array(self, values: Array, dtype: DType = None) -> Array:

@@ -1,5 +1,6 @@
 """PyTorch tensors on a GPU. On the simulated device they are those of `cuda_tensors`."""
 
+import gc
 import sys
 
 import numpy as np
@@ -58,7 +59,11 @@ def test_the_cache_goes_back_to_the_device(torch, cupy):
     pool = cupy.get_default_memory_pool()
     pool.free_all_blocks()
     before = pool.total_bytes()
-    svm_xp.SVC(C=0.01).fit(torch.asarray(data, device="cuda"), labels)
+    gc.disable()  # The memory must not wait for the collector of cycles.
+    try:
+        svm_xp.SVC(C=0.01).fit(torch.asarray(data, device="cuda"), labels)
+    finally:
+        gc.enable()
     assert pool.total_bytes() - before < 20 * data.nbytes
 
 

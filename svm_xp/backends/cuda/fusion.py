@@ -16,22 +16,25 @@ MANY_ROWS = 256  # So many blocks fill a card, and small ones then wait less at 
 
 def run(function: Callable[..., Any], arguments: Any, options: dict[str, Any], upload: Callable[[Any], Any]) -> Any:
     values: list[Any] = []
-
-    def describe(argument: Any) -> Any:
-        """What the kernel depends on. Its values are gathered on the way."""
-        if argument is None:
-            return None
-        if isinstance(argument, tuple | list):
-            return type(argument), *map(describe, argument)
-        if isinstance(argument, int | float | np.generic):
-            values.append(argument.item() if isinstance(argument, np.generic) else argument)
-            return type(values[-1])
-        array = upload(argument) if isinstance(argument, np.ndarray) else argument
-        values.append(array.astype(np.float32) if array.dtype == np.float16 else array)
-        return cupy.ndarray, values[-1].dtype, array.ndim == 1, array.ndim == 2 and array.shape[1] != 1
-
-    signature = describe(arguments)
+    signature = _describe(arguments, values, upload)
     return _fused(function, signature, len(values), tuple(options.items()))(values)
+
+
+def _describe(argument: Any, values: list[Any], upload: Callable[[Any], Any]) -> Any:
+    """What the kernel depends on. Its values are added to `values` on the way.
+
+    As a recursive closure, this would hold their device memory until Python next collects cycles.
+    """
+    if argument is None:
+        return None
+    if isinstance(argument, tuple | list):
+        return type(argument), *[_describe(part, values, upload) for part in argument]
+    if isinstance(argument, int | float | np.generic):
+        values.append(argument.item() if isinstance(argument, np.generic) else argument)
+        return type(values[-1])
+    array = upload(argument) if isinstance(argument, np.ndarray) else argument
+    values.append(array.astype(np.float32) if array.dtype == np.float16 else array)
+    return cupy.ndarray, values[-1].dtype, array.ndim == 1, array.ndim == 2 and array.shape[1] != 1
 
 
 @cache
