@@ -44,10 +44,10 @@ def cupy(session):
     """The tests on CuPy: on a GPU if there is one, and else on the simulated device, which needs g++."""
     if has_gpu():
         place, options = "a GPU", []  # One at a time: some tests take all its memory.
-        session.install(".[test,cuda13]", "torch")
+        session.install(".[test,dask,cuda13]", "torch")
     else:
         place, options = "the simulated device, not a GPU", ["-n", "auto", "--timeout=1200"]
-        session.install(".[test]", TORCH, "-r", SIMULATOR / "requirements.txt")
+        session.install(".[test,dask]", TORCH, "-r", SIMULATOR / "requirements.txt")
         session.run("python", SIMULATOR / "install.py")
     session.log(f"CuPy runs on {place}.")
     session.run("pytest", "-q", "--libraries=cupy,cupy-portable", *options, *session.posargs)
@@ -70,15 +70,15 @@ def registers(session, cuda):
 
 @nox.session
 def cluster(session):
-    """A search on a local Dask cluster."""
-    session.install(".[test]", "distributed")
-    session.run("pytest", "-q", "tests/estimators/test_cluster.py")
+    """Fits and searches on a local Dask cluster."""
+    session.install(".[test,dask]", "pyarrow")
+    session.run("pytest", "-q", "tests/estimators/test_cluster.py", *ROOT.glob("tests/cluster"))
 
 
 @nox.session
 def docs(session):
     """The code in the docs and examples, and the tests that need their extra packages."""
-    session.install(".[test]", "distributed", "jax", "matplotlib", *ONNX)
+    session.install(".[test,dask]", "jax", "matplotlib", *ONNX)
     session.run(*ON_NUMPY, "-k", "test_docs or onnx or display or cannot_be_written")
 
 

@@ -28,8 +28,8 @@ def _counts(*, per_thread: bool) -> list[int]:
 def _set(counts: list[int] | None, *, per_thread: bool) -> None:
     """Set each library's count, or with None all to 1."""
     for number, library in enumerate(_libraries(per_thread=per_thread)):
-        # threadpoolctl lets only one thread at a time set OpenBLAS's count, and ignores the rest.
-        owned = library.internal_api == "openblas"
+        # From version 3.8, threadpoolctl lets only one thread at a time set OpenBLAS's count, and ignores the rest.
+        owned = hasattr(library, "clear_controlling_thread")
         if owned:
             library.clear_controlling_thread(force=True)
         library.set_num_threads(counts[number] if counts else 1)

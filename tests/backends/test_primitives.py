@@ -19,7 +19,7 @@ sizes = st.sampled_from([1, 3, 8, 13, 64, 70, 600])
 
 def objective_gain(blocks, beta):
     change = beta - blocks.beta
-    return np.vecdot(change, blocks.gradient - np.matvec(blocks.gram, change) / 2)
+    return np.vecdot(change, blocks.gradient - np.vecdot(blocks.gram, change[..., None, :]) / 2)
 
 
 def assert_feasible(blocks, beta, atol):

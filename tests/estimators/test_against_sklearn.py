@@ -1,5 +1,7 @@
 """The same models as scikit-learn's, at home among its tools."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -13,12 +15,14 @@ from sklearn.inspection import DecisionBoundaryDisplay
 from sklearn.model_selection import GridSearchCV, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import svm_xp
 from benchmarks.workloads import DATA
 from tests import oracle
 from tests.data import ESTIMATORS, blobs, outputs
+
+with mock.patch.dict("os.environ", SCIPY_ARRAY_API="1"):  # scikit-learn 1.6 needs it beside array-api-compat.
+    from sklearn.utils.estimator_checks import parametrize_with_checks
 
 # Two checks compare fits to seven digits, which takes a tol to match.
 CHECKED = [getattr(svm_xp, name)(tol=1e-10) for name in ESTIMATORS if name != "NuSVC"] + [

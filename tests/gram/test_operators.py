@@ -65,7 +65,7 @@ def test_blocks_and_products(library, name, sparse, shape, storage):
             changes = rng.normal(size=positions.shape) * (rng.random(positions.shape) < 0.7)
             beta = np.zeros(real.shape)
             beta[each, positions] = changes
-            expected = np.matvec(own, beta)
+            expected = np.vecdot(own, beta[..., None, :])
             assert_allclose(to_host(gram.product(problems, positions, changes)) * real, expected * real, atol=2e-4)
         block = to_host(gram.blocks(problems, backend.array(positions)))
         assert_allclose(block, own[each[:, :, None], positions[:, :, None], positions[:, None, :]], atol=2e-5)
