@@ -63,8 +63,8 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Training data, or the square Gram matrix if `kernel="precomputed"`.
-        y : array-like of shape (n_samples,)
-            Class labels, or numbers for regression.
+        y : {array-like, sparse matrix} of shape (n_samples,) or (n_samples, n_outputs)
+            Class labels, or numbers for regression. Each column gets the model that it would get alone.
         sample_weight : array-like of shape (n_samples,), default=None
             A weight of `k` counts a sample `k` times, and 0 leaves it out.
 
@@ -101,8 +101,8 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         """The data with the weights that bound the coefficients."""
         return data
 
-    def _calibration_folds(self, data: Data, rows: HostArray, weights: HostArray) -> Folds | None:
-        """For a model of `rows`, which may repeat, that is fitted with `weights`."""
+    def _calibration_folds(self, data: Data, rows: HostArray, weights: HostArray) -> list[Folds] | None:
+        """For each column of y, in a model of `rows`, which may repeat, that is fitted with `weights`."""
         return None
 
     def _backend(self, home: Backend) -> Backend:
@@ -126,6 +126,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
                 f"{n_samples}x{checked.shape[1]}."
             )
         labels, targets, scheme = self._checked_targets(y, self.shape_fit_)
+        self.n_outputs_ = len(scheme.columns)
         weights = validation.checked_weights(sample_weight, n_samples)
         return Data(checked, labels, targets, weights, scheme, backend, home)
 
@@ -135,7 +136,9 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         if not self.warm_start or model is None or model.scheme != data.scheme or not model.support.size:
             return None
         classes = np.arange(model.scheme.n_classes).repeat(model.n_support)
-        if model.support.max() >= len(data.labels) or (data.labels[model.support] != classes).any():
+        if model.support.max() >= len(data.labels):
+            return None
+        if data.labels.ndim == 1 and (data.labels[model.support] != classes).any():
             return None
         old, X = model.support_vectors, data.X
         if old is None or callable(model.kernel.name) or callable(self.kernel):
@@ -157,7 +160,8 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         self.intercept_ = public(model.intercept, home)
         self.n_support_ = public(model.n_support.astype(np.int32), home)
         self.kkt_gap_ = model.gap.copy()
-        self.n_iter_: Any = model.steps.copy() if model.scheme.n_classes > 1 else int(model.steps[0])
+        self.n_outputs_ = len(model.scheme.columns)
+        self.n_iter_: Any = model.steps.copy() if model.scheme.n_classes * self.n_outputs_ > 1 else int(model.steps[0])
         self.fit_status_ = int(model.status.any())
 
     # Using a fitted model
@@ -175,12 +179,6 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         """The number that `gamma` stood for in the fit, or 0 if the kernel has none."""
         check_is_fitted(self)
         return self._model.kernel.gamma
-
-    @property
-    def n_outputs_(self) -> int:
-        """The number of columns in `y`."""
-        check_is_fitted(self)
-        return 1
 
     @contextmanager
     def _predicting(self, X: Any) -> Iterator[tuple[Predictor, Any]]:
@@ -215,7 +213,9 @@ class BaseSVM(Storable, BaseEstimator, ABC):
     def _results_backend(self, predictor: Predictor) -> Backend:
         return backend_of(None) if self._results_on_host else predictor.home
 
-    def _decisions(self, X: Any, finish: Callable[[Predictor, Array], Array] = lambda _, values: values[:, 0]) -> Any:
+    def _decisions(
+        self, X: Any, finish: Callable[[Predictor, Array], Array] = lambda _, values: squeezed(values)
+    ) -> Any:
         with self._predicting(X) as (predictor, checked):
             return predictor.evaluate(
                 checked, lambda values: finish(predictor, values), self._results_backend(predictor)
@@ -233,9 +233,14 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         ------
         ValueError
             If scikit-learn has no counterpart: for the laplacian kernel, for `multiclass="ovr"` with
-            more than two classes, and for `probability=True`.
+            more than two classes, for `probability=True`, and for several outputs.
         """
         check_is_fitted(self)
+        if self.n_outputs_ > 1:
+            raise ValueError(
+                f"This model has no counterpart in scikit-learn: its y had {self.n_outputs_} columns, and "
+                "scikit-learn's SVMs take one. Fit a model to each column instead."
+            )
         return export.to_sklearn(self, self._model)
 
     def _fitted_state(self) -> dict[str, Any]:
@@ -254,6 +259,11 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         tags.input_tags.pairwise = self.kernel == "precomputed"
         tags.input_tags.sparse = self.kernel != "precomputed"
         return tags
+
+
+def squeezed(values: Array) -> Array:
+    """A single machine's decisions are a vector."""
+    return values[:, 0] if values.shape[1] == 1 else values
 
 
 def public(matrix: Any, home: Backend) -> Any:

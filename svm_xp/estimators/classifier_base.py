@@ -7,18 +7,18 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import accuracy_score
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from svm_xp.backends import Array, Backend, HostArray, backend_of
 from svm_xp.estimators import validation
-from svm_xp.estimators.base import BaseSVM
+from svm_xp.estimators.base import BaseSVM, squeezed
 from svm_xp.estimators.parameters import wants_probabilities
 from svm_xp.problems.calibration import Folds
 from svm_xp.problems.model import Model
 from svm_xp.problems.predictor import Predictor
-from svm_xp.problems.scheme import Scheme
+from svm_xp.problems.scheme import Scheme, consecutive, scheme_for
 from svm_xp.problems.trainer import Data
 from svm_xp.runtime import memory
 
@@ -49,17 +49,17 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
         Returns
         -------
-        labels : array of shape (n_samples,)
+        labels : array of shape (n_samples,) or (n_samples, n_outputs)
             In the library of X, unless the labels are not numbers.
         """
         breaks_ties = self._breaks_ties()
         with self._predicting(X) as (predictor, checked):
             if breaks_ties:
-                xp = predictor.backend.xp
-                best = lambda values: xp.argmax(predictor.decider.class_scores(values), axis=1)  # noqa: E731
-                winners = predictor.evaluate(checked, best, backend_of(None))
+                winners = predictor.evaluate(checked, predictor.decider.untied_winners, backend_of(None))
             else:
                 winners = predictor.winners(checked)
+            if winners.ndim == 2:
+                winners = winners + np.array([own.start for own in self._model.scheme.class_spans])
             return _labels_for(self._results_backend(predictor), self._classes[winners])
 
     def decision_function(self, X: Any) -> Any:
@@ -74,14 +74,16 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         -------
         scores : array of shape (n_samples,), (n_samples, n_classes) or (n_samples, n_pairs)
             With two classes, a positive score means `classes_[1]`. In a pair, it means the first.
+            Several outputs of two classes each give shape (n_samples, n_outputs). If any has more classes,
+            they give a list with the scores of each.
         """
-
-        def shaped(predictor: Predictor, values: Array) -> Array:
-            if predictor.model.scheme.is_pairwise and self.decision_function_shape == "ovr":
-                return predictor.decider.class_scores(values)
-            return values[:, 0] if values.shape[1] == 1 else values
-
-        return self._decisions(X, shaped)
+        by_class = self.decision_function_shape == "ovr"
+        scores = self._decisions(X, lambda p, values: squeezed(p.decider.class_scores(values) if by_class else values))
+        scheme = self._model.scheme
+        if scheme.is_binary:
+            return scores
+        widths = (own.n_classes if by_class and own.is_pairwise else own.n_machines for own in scheme.columns)
+        return _by_output(scores, consecutive(widths))
 
     @available_if(_gives_probabilities)
     def predict_proba(self, X: Any) -> Any:
@@ -95,8 +97,10 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         Returns
         -------
         probabilities : array of shape (n_samples, n_classes)
+            With several outputs of two classes each, shape (n_samples, n_outputs), for each one's second class.
+            If any has more classes, a list with an array for each output.
         """
-        return self._decisions(X, self._probabilities)
+        return self._by_class(self._decisions(X, self._probabilities))
 
     @available_if(_gives_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
@@ -110,8 +114,10 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         Returns
         -------
         log_probabilities : array of shape (n_samples, n_classes)
+            With several outputs of two classes each, shape (n_samples, n_outputs), for each one's second class.
+            If any has more classes, a list with an array for each output.
         """
-        return self._decisions(X, lambda p, values: p.backend.xp.log(self._probabilities(p, values)))
+        return self._by_class(self._decisions(X, lambda p, values: p.backend.xp.log(self._probabilities(p, values))))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of `predict(X)`, wherever the arrays are.
@@ -120,7 +126,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Samples.
-        y : array-like of shape (n_samples,)
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
             Their true labels.
         sample_weight : array-like of shape (n_samples,), default=None
             Their weights in the mean.
@@ -128,8 +134,11 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         Returns
         -------
         accuracy : float
+            With several outputs, a sample counts only if all of them are right.
         """
-        return validation.host_score(accuracy_score, y, self.predict(X), sample_weight)
+        predicted = self.predict(X)
+        metric = accuracy_score if self.n_outputs_ == 1 else validation.share_of_exact_rows
+        return validation.host_score(metric, y, predicted, sample_weight)
 
     @property
     def probA_(self) -> HostArray:
@@ -141,77 +150,135 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
     def probB_(self) -> HostArray:
         """`B` in that sigmoid. With two classes, LIBSVM's decision is minus `decision_function`."""
         check_is_fitted(self)
-        sign = 1 if len(self._classes) == 2 else -1
+        scheme = self._model.scheme
+        sign = np.array([1 if own.n_classes == 2 else -1 for own in scheme.columns])[scheme.column_of]
         return np.empty(0) if self._model.calibration is None else sign * self._model.calibration[:, 1]
 
     def _breaks_ties(self) -> bool:
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")
-        return self.break_ties and self.__sklearn_is_fitted__() and self._model.scheme.is_pairwise
+        return (
+            self.break_ties
+            and self.__sklearn_is_fitted__()
+            and any(own.is_pairwise for own in self._model.scheme.columns)
+        )
 
     def _probabilities(self, predictor: Predictor, values: Array) -> Array:
         if self._model.calibration is None:
             raise NotFittedError("predict_proba is not available when fitted with probability=False. Fit again.")
         return predictor.decider.probabilities(values, self._model)
 
+    def _by_class(self, table: Array) -> Any:
+        """A table with a column for each class of each output, in scikit-learn's form for such a y."""
+        scheme = self._model.scheme
+        return table[:, 1::2] if scheme.is_binary and self.n_outputs_ > 1 else _by_output(table, scheme.class_spans)
+
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
-        self._classes, labels = validation.encoded_labels(validation.checked_column(y, shape[0], self))
-        if len(self._classes) < 2:
-            raise ValueError(
-                f"The number of classes has to be greater than one; y has 1 class, {self._classes.tolist()[0]!r}. "
-                "To learn one class, use OneClassSVM."
-            )
-        scheme = Scheme(len(self._classes), self.multiclass == "ovr")
+        checked = validation.checked_y(y, shape[0], self)
+        columns, names = np.atleast_2d(checked.T), getattr(y, "columns", None)
+        classes, labels = zip(*validation.for_each_column(_two_or_more_classes, columns, names=names), strict=True)
+        self._classes = np.concatenate(classes)  # Of one column after another.
+        scheme = scheme_for(map(len, classes), one_vs_rest=self.multiclass == "ovr")
+        n_classes = max(map(len, classes))
         # The table of coefficients, its copies while it is gathered, and a linear model's vectors.
         needed = 8 * (3 * scheme.n_slots * shape[0] + scheme.n_machines * shape[-1] * (self.kernel == "linear"))
-        too_many_pairs = scheme.is_pairwise and scheme.n_classes > MAX_PAIRWISE_CLASSES
-        if too_many_pairs or (scheme.n_classes > 100 and needed > memory.available_bytes()):
+        too_many_pairs = not scheme.one_vs_rest and n_classes > MAX_PAIRWISE_CLASSES
+        if too_many_pairs or (len(self._classes) > 100 and needed > memory.available_bytes()):
             raise ValueError(
-                f"y has {scheme.n_classes} classes, whose {scheme.n_machines} machines do not fit: they need "
+                f"y has {len(self._classes)} classes, whose {scheme.n_machines} machines do not fit: they need "
                 f"{needed / 2**30:.3g} GB, and multiclass='ovo' takes at most {MAX_PAIRWISE_CLASSES} classes. Was "
-                "regression (SVR) meant? If not, merge rare classes."
+                f"regression (SVR) meant? If not, merge rare classes{', or fit fewer columns' * (len(columns) > 1)}."
             )
-        return labels, np.zeros(len(labels)), scheme
+        return np.array(labels).T.reshape(checked.shape), np.zeros(checked.shape, np.int8), scheme
 
     def _weighted(self, data: Data) -> Data:
-        totals = np.bincount(data.labels, data.weights, len(self._classes))
-        self.class_weight_ = self._class_factors(totals)
-        totals = totals * self.class_weight_
-        if np.count_nonzero(totals) < 2:
-            raise ValueError(
-                "Invalid input - all samples with positive weights belong to the same class, or there are none. "
-                "sample_weight and class_weight must leave some weight to at least 2 classes."
-            )
-        self._check_class_totals(totals)
-        return replace(data, weights=data.weights * self.class_weight_[data.labels])
+        labels, spans = data.by_column(data.labels), data.scheme.class_spans
 
-    def _class_factors(self, totals: HostArray) -> HostArray:
-        if self.class_weight is None:
-            return np.ones(len(totals))
-        if self.class_weight == "balanced":
-            return np.where(totals > 0, totals.sum() / np.count_nonzero(totals) / totals, 1.0)
-        labels = self._classes.tolist()
-        unweighted = [label for label in labels if label not in self.class_weight]
-        # A fold may lack a class. But a stray key beside a class without one is a slip.
-        if unweighted and (strays := [key for key in self.class_weight if key not in labels]):
+        def factors_of(own_labels: HostArray, span: slice, class_weight: Any) -> HostArray:
+            totals = np.bincount(own_labels, data.weights, span.stop - span.start)
+            factors = _class_factors(class_weight, self._classes[span], totals)
+            totals = totals * factors
+            if np.count_nonzero(totals) < 2:
+                raise ValueError(
+                    "Invalid input - all samples with positive weights belong to the same class, or there are none. "
+                    "sample_weight and class_weight must leave some weight to at least 2 classes."
+                )
+            self._check_class_totals(totals)
+            return factors
+
+        factors = validation.for_each_column(factors_of, labels, spans, self._class_weights(len(spans)))
+        self.class_weight_ = factors[0] if len(factors) == 1 else factors
+        weights = data.weights * np.array([own[column] for own, column in zip(factors, labels, strict=True)])
+        return replace(data, weights=weights.T.reshape(data.labels.shape))
+
+    def _class_weights(self, n_outputs: int) -> list[Any]:
+        """For each column of y."""
+        if not isinstance(self.class_weight, list):
+            return [self.class_weight] * n_outputs
+        if n_outputs == 1 or len(self.class_weight) != n_outputs:
             raise ValueError(
-                f"The classes, {unweighted}, are not in class_weight, and its keys {strays} are not in y. Use the "
-                "labels of y as keys."
+                f"class_weight is a list of {len(self.class_weight)}, and y has {n_outputs} column(s). Give one dict, "
+                "or for a two-dimensional y a list with a dict for each column."
             )
-        return np.array([self.class_weight.get(label, 1.0) for label in labels], np.float64)
+        return self.class_weight
 
     def _check_class_totals(self, totals: HostArray) -> None:
         """Refuse total weights of the classes that leave no feasible point."""
 
-    def _calibration_folds(self, data: Data, rows: HostArray, weights: HostArray) -> Folds | None:
+    def _calibration_folds(self, data: Data, rows: HostArray, weights: HostArray) -> list[Folds] | None:
         if not wants_probabilities(self):
             return None
-        rng = check_random_state(self.random_state or 0)
-        return Folds.draw(rows[weights[rows] > 0], data.labels, data.weights, rng)
+        used = [rows[own[rows] > 0] for own in data.by_column(weights)]
+        # Every column gets the lots that it would draw alone.
+        lots = check_random_state(self.random_state or 0).random_sample(max(map(len, used)))
+        return [Folds.draw(*own, data.weights, lots) for own in zip(used, data.by_column(data.labels), strict=True)]
 
     def _adopt(self, model: Model, home: Backend) -> None:
         super()._adopt(model, home)
-        self.classes_ = _labels_for(home, self._classes.copy())
+        classes, scheme = self._classes.copy(), model.scheme
+        if self.n_outputs_ == 1:
+            self.classes_ = _labels_for(home, classes)
+        elif not scheme.is_binary:
+            self.classes_ = [_labels_for(home, classes[own]) for own in scheme.class_spans]
+        else:  # scikit-learn's tools take the columns of an indicator matrix for its classes.
+            pairs = classes.reshape(-1, 2)
+            self.classes_ = _labels_for(home, np.arange(len(pairs)) if (pairs == (0, 1)).all() else pairs)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = tags.classifier_tags.multi_label = True
+        return tags
+
+
+def _by_output(table: Array, spans: list[slice]) -> Any:
+    """With several outputs, a list of each one's part of the table."""
+    return table if len(spans) == 1 else [squeezed(table[:, own]) for own in spans]
+
+
+def _two_or_more_classes(column: HostArray) -> tuple[HostArray, HostArray]:
+    classes, labels = validation.encoded_labels(column)
+    if len(classes) < 2:
+        raise ValueError(
+            f"The number of classes has to be greater than one; y has 1 class, {classes.tolist()[0]!r}. "
+            "To learn one class, use OneClassSVM."
+        )
+    return classes, labels
+
+
+def _class_factors(class_weight: Any, classes: HostArray, totals: HostArray) -> HostArray:
+    if class_weight is None:
+        return np.ones(len(totals))
+    if class_weight == "balanced":
+        return np.where(totals > 0, totals.sum() / np.count_nonzero(totals) / totals, 1.0)
+    labels = classes.tolist()
+    unweighted = [label for label in labels if label not in class_weight]
+    # A fold may lack a class. But a stray key beside a class without one is a slip.
+    if unweighted and (strays := [key for key in class_weight if key not in labels]):
+        raise ValueError(
+            f"The classes, {unweighted}, are not in class_weight, and its keys {strays} are not in y. Use the "
+            "labels of y as keys."
+        )
+    return np.array([class_weight.get(label, 1.0) for label in labels], np.float64)
 
 
 def _labels_for(home: Backend, labels: HostArray) -> Any:

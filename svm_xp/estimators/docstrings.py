@@ -44,8 +44,9 @@ warm_start : bool, default=False
     "classifier": """
 probability : bool, default=False
     Whether to calibrate `predict_proba` on five folds. It does not change `predict`.
-class_weight : dict or "balanced", default=None
+class_weight : dict, list of dicts or "balanced", default=None
     A factor on the weight of each sample of a class. "balanced" gives classes equal total weight.
+    It applies to each column of y apart, and a list has a dict for each.
 multiclass : {"ovo", "ovr"}, default="ovo"
     A machine for each pair of classes, which vote, or one for each class, whose scores compete.
 decision_function_shape : {"ovr", "ovo"}, default="ovr"
@@ -56,15 +57,16 @@ random_state : int or RandomState, default=None
     Seeds the folds of `probability=True`. None is a fixed seed.""",
     "attributes": """
 support_ : array of shape (n_SV,)
-    The rows of X that are support vectors, by class.
+    The rows of X that are support vectors, by class. Several outputs share them, in the order of X.
 support_vectors_ : array of shape (n_SV, n_features)
     Those rows. Empty for a precomputed kernel.
 n_support_ : array of shape (n_classes,) or (1,)
-    How many there are in each class.
+    How many there are in each class, or with several outputs in all.
 dual_coef_ : array of shape (n_classes - 1, n_SV) or (1, n_SV)
     Their coefficients, in scikit-learn's layout. With `multiclass="ovr"`, a row for each class.
+    With several outputs, a row for each binary problem.
 intercept_ : array of shape (n_problems,)
-    The constant of each binary problem.
+    The constant of each binary problem. With several outputs, those of one follow those of another.
 coef_ : array of shape (n_problems, n_features)
     The weight vectors, for the linear kernel only.
 gamma_ : float
@@ -73,7 +75,7 @@ n_outputs_ : int
     The number of columns in y.
 kkt_gap_ : ndarray of shape (n_problems,)
     How far each problem is from optimal, in the units of `tol`.
-n_iter_ : ndarray of shape (n_problems,), or int if not a classifier
+n_iter_ : ndarray of shape (n_problems,), or int if not a classifier and with one output
     The pair steps taken.
 fit_status_ : int
     0 if every problem converged, else 1.
@@ -85,9 +87,10 @@ feature_names_in_ : ndarray of shape (n_features,)
     Their names, if X had any.""",
     "classes": """
 classes_ : array of shape (n_classes,)
-    The labels, sorted.
+    The labels, sorted. With several outputs, `classes_[j]` holds those of column `j`. But if y is a
+    matrix of zeros and ones, its columns are the classes, numbered from 0, as in `OneVsRestClassifier`.
 class_weight_ : ndarray of shape (n_classes,)
-    The factor on each class.""",
+    The factor on each class, likewise for each column.""",
     "grid": """
 Cs : int or sequence of float, default=6
     The values of C, or how many: they then rise from 1/4 by factors of 4, in units of the standard

@@ -37,6 +37,8 @@ def _is_seed(value: Any) -> bool:
 
 
 def _is_class_weight(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(own, Mapping) and _is_class_weight(own) for own in value)
     if isinstance(value, Mapping):
         return all(_is_number(weight) and 0 <= weight < math.inf for weight in value.values())
     return value is None or _is_one_of(value, "balanced")
@@ -60,7 +62,10 @@ RULES: dict[str, Rule] = {
         lambda v: _is_one_of(v, "auto") or (_is_number(v) and v > 0),
         "'auto' or megabytes above 0",
     ),
-    "class_weight": (_is_class_weight, "None, 'balanced' or a dict of finite weights of at least 0"),
+    "class_weight": (
+        _is_class_weight,
+        "None, 'balanced', a dict of finite weights of at least 0, or a list of such dicts",
+    ),
     "max_iter": (lambda v: _is_integer(v) and v >= -1, "a whole number of at least 0, or -1 for no limit"),
     "max_time": (lambda v: v is None or (_is_number(v) and v > 0), "None or seconds above 0"),
     "n_threads": (lambda v: v is None or (_is_integer(v) and (v >= 1 or v == -1)), "None, -1 or at least 1"),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
+from sklearn.utils import Tags
 
 from svm_xp.backends import HostArray
 from svm_xp.estimators import validation
@@ -13,7 +14,7 @@ from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.docstrings import with_shared_docs
 from svm_xp.estimators.parameters import store_parameters
 from svm_xp.problems.formulations import EpsilonRegression, Formulation, NuRegression
-from svm_xp.problems.scheme import Scheme
+from svm_xp.problems.scheme import Scheme, scheme_for
 
 
 class BaseRegressor(RegressorMixin, BaseSVM):
@@ -29,7 +30,7 @@ class BaseRegressor(RegressorMixin, BaseSVM):
 
         Returns
         -------
-        targets : array of shape (n_samples,)
+        targets : array of shape (n_samples,) or (n_samples, n_outputs)
         """
         return self._decisions(X)
 
@@ -40,7 +41,7 @@ class BaseRegressor(RegressorMixin, BaseSVM):
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Samples.
-        y : array-like of shape (n_samples,)
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
             Their true targets.
         sample_weight : array-like of shape (n_samples,), default=None
             Their weights in the score.
@@ -48,12 +49,18 @@ class BaseRegressor(RegressorMixin, BaseSVM):
         Returns
         -------
         r2 : float
+            With several outputs, the mean of theirs.
         """
         return validation.host_score(r2_score, y, self.predict(X), sample_weight)
 
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
-        targets = validation.checked_numbers("y", validation.checked_column(y, shape[0], self))
-        return np.zeros(len(targets), int), targets, Scheme()
+        targets = validation.checked_numbers("y", validation.checked_y(y, shape[0], self))
+        return np.zeros(targets.shape, np.int8), targets, scheme_for([1] * (targets.size // len(targets)))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
 
 
 @with_shared_docs

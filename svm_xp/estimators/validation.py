@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Set
-from typing import Any
+from typing import Any, TypeVar
 
 import array_api_compat as compat
 import numpy as np
@@ -11,6 +11,8 @@ from sklearn.utils import check_array, column_or_1d
 
 from svm_xp.backends import Backend, HostArray, backend_of, is_device_array, to_host
 from svm_xp.kernels.samples import count_samples, not_finite
+
+Result = TypeVar("Result")
 
 
 def checked_features(X: Any, backend: Backend, estimator: Any, kernel: Any) -> Any:
@@ -26,8 +28,7 @@ def checked_features(X: Any, backend: Backend, estimator: Any, kernel: Any) -> A
         if not count_samples(X):
             raise ValueError("X is empty: it has 0 samples, and at least 1 is required.")
         return X
-    if type(X).__module__.startswith("cupyx.scipy.sparse"):
-        X = X.get()
+    X = _sparse_on_host(X)
     if sp.issparse(X):
         if kernel == "precomputed":
             raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
@@ -47,6 +48,10 @@ def checked_features(X: Any, backend: Backend, estimator: Any, kernel: Any) -> A
             X = on_host(X)
         X = check_array(X, dtype=None if keep else np.float64, ensure_all_finite=False, estimator=estimator)
     return backend.array(X)
+
+
+def _sparse_on_host(value: Any) -> Any:
+    return value.get() if type(value).__module__.startswith("cupyx.scipy.sparse") else value
 
 
 def _canonical_csr(X: Any, estimator: Any) -> Any:
@@ -77,21 +82,48 @@ def host_array(values: Any) -> HostArray:
     return np.asarray(on_host(values))
 
 
-def checked_column(y: Any, n_samples: int, estimator: Any) -> HostArray:
+def host_y(y: Any) -> HostArray:
+    """`y` as a dense array. A frame whose columns hold different types of number gives numbers, not objects."""
+    y = _sparse_on_host(y)
+    array = y.toarray() if sp.issparse(y) else host_array(y)
+    if array.dtype == object and hasattr(y, "columns") and array.shape[1] > 1:
+        inferred = np.array(array.tolist())
+        return inferred if inferred.dtype.kind in "biuf" else array
+    return array
+
+
+def checked_y(y: Any, n_samples: int, estimator: Any) -> HostArray:
+    """A vector, or a matrix of two or more columns."""
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     if np.ma.is_masked(y):
         raise ValueError("y has masked (missing) values. Drop those samples.")
-    y = host_array(y)
-    if y.ndim != 1:
+    y, names = host_y(y), getattr(y, "columns", None)
+    if y.ndim not in (1, 2) or y.shape[1:] == (0,):
+        raise ValueError(f"y should be a 1d array, or a 2d one with a column for each target. Got shape {y.shape}.")
+    if y.shape[1:] == (1,):
         y = column_or_1d(y, warn=True)
     if len(y) != n_samples:
         raise ValueError(f"X and y have inconsistent numbers of samples: X has {n_samples}, and y has {len(y)}.")
     if y.dtype.kind == "c":
         raise ValueError("Complex data not supported: y must be real.")
     if y.dtype.kind == "f" and not np.isfinite(y).all():
-        raise not_finite("y", y)
+        for_each_column(lambda column: checked_numbers("y", column), np.atleast_2d(y.T), names=names)  # To say where.
     return y
+
+
+def for_each_column(function: Callable[..., Result], *by_column: Any, names: Any = None) -> list[Result]:
+    """Apply `function` to what belongs to each column of y. If there are several, its errors say which."""
+    results: list[Result] = []
+    try:
+        for arguments in zip(*by_column, strict=True):
+            results.append(function(*arguments))
+    except ValueError as error:
+        if len(by_column[0]) == 1:
+            raise
+        name = "" if names is None else f" ({list(names)[len(results)]!r})"
+        raise ValueError(f"In column {len(results)}{name} of y: {error}") from error
+    return results
 
 
 def checked_numbers(name: str, values: HostArray) -> HostArray:
@@ -145,4 +177,18 @@ def checked_weights(sample_weight: Any, n_samples: int) -> HostArray:
 
 def host_score(metric: Callable[..., Any], y: Any, predicted: Any, sample_weight: Any) -> float:
     """One of scikit-learn's metrics, which take device arrays only when configured to."""
-    return float(metric(on_host(y), on_host(predicted), sample_weight=on_host(sample_weight)))
+    return float(
+        metric(
+            host_y(y) if sp.issparse(_sparse_on_host(y)) else on_host(y),
+            on_host(predicted),
+            sample_weight=on_host(sample_weight),
+        )
+    )
+
+
+def share_of_exact_rows(y: Any, predicted: HostArray, sample_weight: Any) -> float:
+    """Accuracy for several columns: a row counts if all of them are right. `accuracy_score` takes only two labels."""
+    y = host_y(y)
+    if y.shape != predicted.shape:
+        raise ValueError(f"y has shape {y.shape}. Give a label for each sample and each output: {predicted.shape}.")
+    return float(np.average((y == predicted).all(axis=1), weights=checked_weights(sample_weight, len(y))))

@@ -4,6 +4,7 @@ Binary machines get Platt's sigmoid, and one-vs-rest machines a softmax regressi
 own slope is negative: a larger margin never means a smaller probability.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,10 +39,13 @@ class Folds(NamedTuple):
     frequency: HostArray  # Without class weights, which change the model but not how often a class occurs.
 
     @classmethod
-    def draw(cls, rows: HostArray, labels: HostArray, frequency: HostArray, rng: np.random.RandomState) -> "Folds":
-        """Stratified folds. They depend only on these rows, so a search draws the same as a fit on them alone."""
+    def draw(cls, rows: HostArray, labels: HostArray, frequency: HostArray, lots: HostArray) -> "Folds":
+        """Stratified folds, dealt in the order of the random `lots`.
+
+        They depend only on these rows, so a search draws the same as a fit on them alone.
+        """
         fold = np.empty(len(rows), int)
-        fold[np.lexsort((rng.random_sample(len(rows)), labels[rows]))] = np.arange(len(rows)) % N_FOLDS
+        fold[np.lexsort((lots[: len(rows)], labels[rows]))] = np.arange(len(rows)) % N_FOLDS
         return cls(rows, fold, frequency[rows])
 
     def totals(self, values: HostArray, n_rows: int) -> HostArray:
@@ -50,22 +54,29 @@ class Folds(NamedTuple):
 
 
 class Calibrator:
-    def __init__(self, trainer: Trainer, weights: HostArray, folds: Folds) -> None:
-        """Calibrate the model that has these `weights` on the caller's rows."""
-        self.trainer, n_rows, n_machines = trainer, len(weights), trainer.data.scheme.n_machines
-        held_out = folds.totals(np.ones(len(folds.rows)), n_rows)
+    def __init__(self, trainer: Trainer, weights: HostArray, folds: Sequence[Folds]) -> None:
+        """Calibrate the model that has these `weights` on the caller's rows. Each column of y has its own of both."""
+        self.trainer, scheme = trainer, trainer.data.scheme
+        self.fold_weights, self.counts = np.empty((2, N_FOLDS, *trainer.set.labels.shape))
+        for column, own in enumerate(folds):
+            self.fold_weights[:, column] = self._fold_weights(column, weights[column], own)
+            # Weights count as rows, for how far the data is trusted, unless they are fractions.
+            counts = own.totals(own.frequency / min(1.0, own.frequency.mean()), weights.shape[1])
+            self.counts[:, column] = trainer.set.merge(counts)
+        # Equal rows share a variable, which may then be held out in several folds. Otherwise one layer holds all.
+        self.n_layers = N_FOLDS if np.count_nonzero(self.counts, axis=0).max() > 1 else 1
+        self.spreads, self.means = np.ones(scheme.n_machines), np.zeros((scheme.n_machines, N_FOLDS))
+        self.parameters = np.zeros((scheme.n_machines, scheme.calibration_width))
+        self.parameters[:, 0] = 1
+
+    def _fold_weights(self, column: int, weights: HostArray, folds: Folds) -> HostArray:
+        trainer = self.trainer
+        held_out = folds.totals(np.ones(len(folds.rows)), len(weights))
         kept = trainer.set.merge(weights * (1 - held_out / np.maximum(held_out.sum(axis=0), 1)))
         # Each class keeps its share of the weight, or under a small C the fold would lean to whichever lost less.
-        labels, n_classes = trainer.set.labels, trainer.data.scheme.n_classes
-        totals = np.array([np.bincount(labels, own, n_classes) for own in kept])
-        whole = np.bincount(trainer.data.labels, weights, n_classes)
-        self.fold_weights = kept * np.where(totals > 0, FOLD_WEIGHT * whole / totals, 0)[:, labels]
-        # Weights count as rows, for how far the data is trusted, unless they are fractions.
-        self.counts = trainer.set.merge(folds.totals(folds.frequency / min(1.0, folds.frequency.mean()), n_rows))
-        self.spreads, self.means = np.ones(n_machines), np.zeros((n_machines, N_FOLDS))
-        self.is_softmax = trainer.data.scheme.n_classes > 2 and trainer.data.scheme.one_vs_rest
-        self.parameters = np.zeros((n_machines, 3 + n_machines if self.is_softmax else 2))
-        self.parameters[:, 0] = 1
+        labels, whole = trainer.set.labels[column], np.bincount(trainer.labels[column], weights)
+        totals = np.array([np.bincount(labels, own, len(whole)) for own in kept])
+        return kept * np.where(totals > 0, FOLD_WEIGHT * whole / totals, 0)[:, labels]
 
     def note_model(self, solved: Solved, weighting: int) -> None:
         """Keep what the folds need to know of the whole model's decision values."""
@@ -73,25 +84,24 @@ class Calibrator:
         self.spreads[solved.machines[own]] = np.clip(solved.spreads()[own], LEAST_SPREAD, 1)
         decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
         for fold in range(N_FOLDS):
-            self.means[solved.machines[own], fold] = _mean(decisions, self.fold_weights[fold, solved.rows] * used)[own]
+            weights = solved.at_variables(self.fold_weights, fold)
+            self.means[solved.machines[own], fold] = _mean(decisions, weights * used)[own]
 
     def add_group(self, group: ProblemGroup, formulation: Formulation, machines: Machines, tol: float) -> None:
         """Solve the group's folds as one batch, on its cache and from its solution."""
-        # Equal rows share a variable, which may then be held out in several folds. Otherwise one layer holds all.
-        n_layers = N_FOLDS if np.count_nonzero(self.counts, axis=0).max() > 1 else 1
-        scores, signs, counts = np.zeros((3, len(group.machines), n_layers, group.index_map.n_variables))
+        scores, signs, counts = np.zeros((3, len(group.machines), self.n_layers, group.index_map.n_variables))
         starts, tol = [machines.beta] * N_FOLDS, min(FOLD_TOL_FACTOR * tol, max(MAX_FOLD_TOL, tol))
         for solved in self.trainer.solve(group, [formulation], self.fold_weights, starts, tol, self.spreads):
-            own_counts = self.counts[solved.weightings[:, None], solved.rows]
-            problem, variable = np.nonzero(own_counts * group.index_map.real[group.view_of[solved.members]])
-            places = solved.members[problem], solved.weightings[problem] % n_layers, variable
+            own_counts = solved.at_variables(self.counts, solved.weightings)
+            problem, variable = np.nonzero(own_counts * solved.is_own)
+            places = solved.members[problem], solved.weightings[problem] % self.n_layers, variable
             decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
             # Unless both have found their margin, a fold takes the model's scale.
             unscaled = (solved.margins == 0) | (machines.status[solved.machines] == Status.NO_MARGIN.value)
             decisions *= np.where(unscaled, solved.divisors / machines.divisor[solved.machines], 1)[:, None]
             # The intercept is arbitrary within a range if no variable is free. So a fold takes the one at which it
             # agrees with the model on average, on the rows that both were trained on.
-            own_mean = _mean(decisions, self.fold_weights[solved.weightings[:, None], solved.rows] * used)
+            own_mean = _mean(decisions, solved.at_variables(self.fold_weights, solved.weightings) * used)
             decisions += (self.means[solved.machines, solved.weightings] - own_mean)[:, None]
             scores[places], counts[places] = decisions[problem, variable], own_counts[problem, variable]
             signs[solved.members] = solved.signs[:, None]
@@ -100,26 +110,31 @@ class Calibrator:
         scores, signs, counts = (table.reshape(len(table), -1) for table in (scores, signs, counts))
         positive = signs > 0
 
-        if self.is_softmax:
-            used, present = counts[0] > 0, (positive * counts).any(axis=1)
-            own = np.ix_(present, used)
-            classes = group.machines[present]
-            self.parameters[np.ix_(classes, np.r_[:3, 3 + classes])] = fit_softmax(
-                scores[own], positive[own], counts[0, used]
-            )
-            return
+        scheme, takes_sigmoid = self.trainer.data.scheme, np.ones(len(scores), bool)
+        columns = scheme.column_of[group.machines]
+        for column in set(columns.tolist()):
+            if scheme.columns[column].is_softmax:
+                members = np.flatnonzero(columns == column)
+                takes_sigmoid[members], used = False, counts[members[0]] > 0
+                present = members[(positive[members] * counts[members]).any(axis=1)]
+                own, terms = np.ix_(present, used), np.r_[:3, 3 + group.positive_class[present]]
+                self.parameters[np.ix_(group.machines[present], terms)] = fit_softmax(
+                    scores[own], positive[own], counts[members[0], used]
+                )
 
-        def fit_part(part: slice) -> None:
-            self.parameters[group.machines[part]] = fit_sigmoids(scores[part], positive[part], counts[part])
+        def fit_part(part: HostArray) -> None:
+            self.parameters[group.machines[part], :2] = fit_sigmoids(scores[part], positive[part], counts[part])
 
-        self.trainer.data.backend.map(fit_part, spans(len(scores), 2**15 // scores.shape[1]))
+        rest = np.flatnonzero(takes_sigmoid)
+        self.trainer.data.backend.map(fit_part, [rest[part] for part in spans(len(rest), 2**15 // scores.shape[1])])
 
     def finish(self) -> HostArray:
         """The parameters of each machine: see `Model.calibration`. A pair with an absent class is a sure thing."""
-        scheme = self.trainer.data.scheme
-        if scheme.is_pairwise:
-            absent = np.bincount(self.trainer.set.labels, self.counts.sum(axis=0), scheme.n_classes) == 0
-            self.parameters[absent[scheme.pairs[0]] | absent[scheme.pairs[1]]] = 50, 0
+        scheme, counts = self.trainer.data.scheme, self.counts.sum(axis=0)
+        for column, (own, machines) in enumerate(zip(scheme.columns, scheme.machine_spans, strict=True)):
+            if own.is_pairwise:
+                absent = np.bincount(self.trainer.set.labels[column], counts[column], own.n_classes) == 0
+                self.parameters[machines][absent[own.sides].any(axis=0)] = 50, 0
         return self.parameters
 
 

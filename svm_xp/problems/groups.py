@@ -10,7 +10,7 @@ import numpy as np
 from svm_xp.backends import HostArray
 from svm_xp.gram import IndexMap, holds_whole
 from svm_xp.kernels import Kernel
-from svm_xp.problems.scheme import Scheme
+from svm_xp.problems.scheme import THE_REST, Scheme
 from svm_xp.runtime.budget import Budget
 
 # All that the solver and its temporaries hold for one variable.
@@ -25,6 +25,16 @@ class ProblemGroup(NamedTuple):
     view_of: HostArray
     positive_class: HostArray
     slots: HostArray  # Where the coefficients of each of its class ranges go.
+    negative_class: HostArray | None = None  # Given if a view has rows of classes that are not in its machine.
+    n_pairs: int = 1  # In all the groups of its column, if it has a view for each pair.
+
+    def own_rows(self, members: HostArray, labels: HostArray) -> HostArray:
+        """Which variables, whose rows have these labels, belong to each of these machines."""
+        real = self.index_map.real[self.view_of[members]]
+        if self.negative_class is None:
+            return real
+        positive, negative = self.positive_class[members, None], self.negative_class[members, None]
+        return real & ((labels == positive) | (labels == negative) | (negative == THE_REST))
 
 
 def max_variables(kernel: Kernel, budget: Budget) -> int:
@@ -58,7 +68,8 @@ def plan_groups(
         index = IndexMap(np.array([0, *sizes[classes].tolist()]).cumsum(), classes.searchsorted(pairs.T))
         first, second = pairs
         slots = np.array([second - 1, first]).T
-        yield ProblemGroup(rows, index, scheme.machine_of(first, second), np.arange(len(first)), first, slots)
+        machines = scheme.machine_of(first, second)
+        yield ProblemGroup(rows, index, machines, np.arange(len(first)), first, slots, n_pairs=scheme.n_machines)
 
 
 def _group_classes(classes: HostArray, sizes: HostArray, kernel: Kernel, budget: Budget) -> list[HostArray]:

@@ -29,7 +29,7 @@ def held_out_sums(trainer: Trainer, folds: Sequence[tuple[HostArray, Sequence[Fi
         operands = next(chosen), next(chosen), backend.array(beta[:, support])
         if not scheme.is_pairwise:
             return kernel.sums(*operands)
-        edges = np.searchsorted(trainer.set.labels[support], np.arange(scheme.n_classes + 1))
+        edges = np.searchsorted(trainer.set.labels[0, support], np.arange(scheme.n_classes + 1))
         return kernel.tiled_sums(*operands, edges.tolist())
 
     results = []

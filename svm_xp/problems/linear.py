@@ -23,7 +23,8 @@ def with_weight_vectors(model: Model, kernel: LinearKernel, X: Any) -> Model:
         return replace(model, coef=sp.csr_array(shape) if sp.issparse(X) else np.zeros(shape))
     vectors = centring.shifted(X, model.support)
     if not sp.issparse(X):
-        coef = model.machine_coefficients() @ (vectors.toarray() if centring.sparse else to_host(vectors))
+        coefficients = model.machine_coefficients() if model.scheme.is_pairwise else model.dual_coef
+        coef = coefficients @ (vectors.toarray() if centring.sparse else to_host(vectors))
         return replace(model, coef=coef, intercept=model.intercept - coef @ centring.origin)
     columns = np.unique(vectors.indices)
     compact = model.machine_coefficients() @ keep_columns(vectors, columns)

@@ -19,7 +19,9 @@ class Solved(NamedTuple):
     weightings: HostArray
     members: HostArray  # Each machine's place in its group ...
     machines: HostArray  # ... and in the model.
-    # These three are (problems, variables).
+    columns: HostArray  # Of y.
+    # These four are (problems, variables).
+    is_own: HostArray  # Whether it is no padding, and of one of the machine's classes.
     rows: HostArray  # Of the training set.
     slots: HostArray
     signs: HostArray
@@ -36,6 +38,10 @@ class Solved(NamedTuple):
     def sums(self) -> HostArray:
         """`K @ beta` at every variable's row, held out or not. It is in the gradient."""
         return self.duals.linear - self.solution.gradient
+
+    def at_variables(self, table: HostArray, weightings: HostArray | int) -> HostArray:
+        """What a `(weightings, columns, rows)` table holds for each variable."""
+        return table[np.reshape(weightings, (-1, 1)), self.columns[:, None], self.rows]
 
     def spreads(self) -> HostArray:
         """The standard deviation of `sums` over each problem's training rows."""
@@ -64,13 +70,15 @@ class Machines:
         flat = (solved.margins == 0) & (solution.status == Status.CONVERGED.value)
         self.status[machines] = np.where(flat, Status.NO_MARGIN.value, solution.status)[own]
 
-    def rule_out(self, absent: HostArray) -> None:
-        """Make each class that is `absent` lose to every class that is not."""
-        if self.scheme.is_pairwise:
-            first, second = (absent[side] for side in self.scheme.pairs)
+    def rule_out(self, column: int, absent: HostArray) -> None:
+        """Make each of the column's classes that is `absent` lose to every class that is not."""
+        scheme = self.scheme.columns[column]
+        if scheme.is_pairwise:
+            first, second = (absent[side] for side in scheme.pairs)
             settled, intercept = first | second, second.astype(float) - first
-        elif self.scheme.n_classes > 2:
+        elif scheme.n_classes > 2:
             settled, intercept = absent, np.full(len(absent), NEVER_PREDICTED)
         else:
             settled, intercept = absent[:1] | absent[1:], np.where(absent[:1], 1.0, -1.0)
-        self.intercept[settled], self.divisor[settled], self.status[settled] = intercept[settled], 1, 0
+        machines = self.scheme.machine_spans[column].start + np.flatnonzero(settled)
+        self.intercept[machines], self.divisor[machines], self.status[machines] = intercept[settled], 1, 0

@@ -28,7 +28,7 @@ class Model:
     status: HostArray
     coef: Any = None  # The linear kernel's weight vectors, dense or CSR.
     # The slope and offset that turn a decision into log odds. A one-vs-rest machine may also have a slope on the tanh
-    # of its decision, and then one on each other machine's decision.
+    # of its decision, and then one on the decision of each other machine of its column.
     calibration: HostArray | None = None
 
     def machine_coefficients(self) -> Any:

@@ -16,7 +16,7 @@ from svm_xp.kernels.formulas import Embedding, FeatureKernel
 from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.rounding import FLOAT32_EPS, NEGLIGIBLE_ENTRY, SAFETY, Rounding, overflow_error
 from svm_xp.kernels.samples import check_finite, count_samples, moved_samples
-from svm_xp.problems.decisions import Decider
+from svm_xp.problems.decisions import decider_for
 from svm_xp.problems.linear import WeightVectors
 from svm_xp.problems.model import Model
 from svm_xp.runtime.spans import spans
@@ -24,6 +24,7 @@ from svm_xp.runtime.spans import spans
 ORDERED_ROWS = 2**15  # Rows to predict are ordered by place so many at a time, since that copies them.
 SAMPLE_ROWS = 16  # On these, float32's modelled errors are put to the test.
 SAMPLE_SAFETY = 2 * SAFETY  # Twice the solver's, since so few rows are seen.
+MAX_QUICK_COLUMNS = 16  # Of y. With more, too many rows would be in doubt in one of them.
 MIN_CLASS_FOR_OWN_SUMS = 128  # With fewer support vectors in a class, tiles that span classes are quicker.
 
 
@@ -90,7 +91,7 @@ class Predictor:
 
     def __init__(self, model: Model, backend: Backend, home: Backend, known_sums: Array, *, sparsify: bool) -> None:
         self.model, self.backend, self.home, self._known_sums = model, backend, home, known_sums
-        self.decider = Decider(model.scheme, backend)
+        self.decider = decider_for(model.scheme, backend)
         self._expansions: dict[bool, Expansion] = {}
         self.kernel: Kernel | None = None
         if model.coef is not None:
@@ -144,17 +145,20 @@ class Predictor:
             embedded = kernel.embed(X, order[part], quick.dtype)
             values = quick.decisions(embedded)
             certain = to_host(decider.is_certain(values, safety * quick.errors(embedded)))
-            return np.where(certain & (embedded.noise < 1e4), to_host(decider.winners(values)), -1)
+            return np.where(certain & (embedded.noise < 1e4), to_host(decider.winners(values)).T, -1).T
 
-        winners = np.empty(n_rows, np.intp)
-        winners[order] = np.concatenate(self.backend.map(guess, self._row_tiles(n_rows)))
-        if (doubtful := np.flatnonzero(winners < 0)).size:
+        guesses = np.concatenate(self.backend.map(guess, self._row_tiles(n_rows)))
+        winners = np.empty(guesses.shape, np.intp)
+        winners[order] = guesses
+        if (doubtful := np.flatnonzero(winners.reshape(n_rows, -1)[:, 0] < 0)).size:
             winners[doubtful] = self.evaluate(X, decider.winners, backend_of(None), doubtful)
         return winners
 
     def _gains_from_float32(self, X: Any, kernel: Kernel) -> bool:
         n_rows = count_samples(X)
         if n_rows < 4 * SAMPLE_ROWS or self.model.scheme.n_machines > len(self._rows):  # Then the votes cost most.
+            return False
+        if len(self.model.scheme.columns) > MAX_QUICK_COLUMNS:
             return False
         n_entries = n_rows * len(self._rows) / 3  # Its check costs thrice the solver's, and waits for the device often.
         if n_entries * kernel.entry_nanoseconds < 10 * self.backend.costs.wait or not gains_from_float32(

@@ -1,11 +1,19 @@
 """Which binary machines a model has, and where their coefficients stand in its table."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from svm_xp.backends import HostArray
+
+THE_REST = -1  # In place of a class number.
+
+
+def consecutive(lengths: Iterable[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,49 @@ class Scheme:
         return self.n_classes * (self.n_classes - 1) // 2 if self.is_pairwise else self.n_slots
 
     @property
+    def is_binary(self) -> bool:
+        """Whether each column of y has one machine."""
+        return self.n_machines == len(self.columns)
+
+    @property
+    def is_softmax(self) -> bool:
+        """Whether its probabilities come from all the machines' scores together."""
+        return self.n_classes > 2 and self.one_vs_rest
+
+    @property
+    def calibration_width(self) -> int:
+        """The most parameters that turn a machine's decision into log odds: see `Model.calibration`."""
+        return max(3 + column.n_machines if column.is_softmax else 2 for column in self.columns)
+
+    @property
+    def columns(self) -> tuple["Scheme", ...]:
+        """The scheme of each column of y."""
+        return (self,)
+
+    @cached_property
+    def machine_spans(self) -> list[slice]:
+        """Each column's machines."""
+        return consecutive(column.n_machines for column in self.columns)
+
+    @cached_property
+    def class_spans(self) -> list[slice]:
+        """Each column's classes, in a list of all of them."""
+        return consecutive(column.n_classes for column in self.columns)
+
+    @cached_property
+    def column_of(self) -> HostArray:
+        """For each machine."""
+        return np.arange(len(self.columns)).repeat([column.n_machines for column in self.columns])
+
+    @cached_property
+    def sides(self) -> HostArray:
+        """`(2, n_machines)`: each machine's positive class, and its negative one or `THE_REST`."""
+        if self.is_pairwise:
+            return np.array(self.pairs)
+        positive = np.arange(self.n_classes)[-self.n_machines :]
+        return np.array([positive, np.full(self.n_machines, THE_REST)])
+
+    @property
     def halves(self) -> list[HostArray]:
         """For each pair, where its first and its second class's sums are in a table by class and slot."""
         first, second = self.pairs
@@ -55,3 +106,32 @@ class Scheme:
             return slot + 0 * own
         other = slot + (slot >= own)
         return self.machine_of(np.minimum(own, other), np.maximum(own, other))
+
+
+@dataclass(frozen=True)
+class ManyColumns(Scheme):
+    """The machines of every column of a two-dimensional y, one column after another, with a slot each.
+
+    No order of the rows sorts all the columns by class, so the table treats the rows as one class.
+    """
+
+    class_counts: tuple[int, ...] = ()
+
+    @cached_property
+    def columns(self) -> tuple[Scheme, ...]:
+        shared = {count: Scheme(count, self.one_vs_rest) for count in set(self.class_counts)}
+        return tuple(shared[count] for count in self.class_counts)
+
+    @property
+    def n_slots(self) -> int:
+        return self.machine_spans[-1].stop
+
+    @cached_property
+    def sides(self) -> HostArray:
+        return np.concatenate([column.sides for column in self.columns], axis=1)
+
+
+def scheme_for(class_counts: Iterable[int], *, one_vs_rest: bool = False) -> Scheme:
+    """For a y with so many classes in each column."""
+    counts = tuple(class_counts)
+    return Scheme(counts[0], one_vs_rest) if len(counts) == 1 else ManyColumns(1, one_vs_rest, counts)

@@ -13,12 +13,13 @@ from svm_xp.kernels import KernelSpec, LinearKernel
 from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.samples import take_samples
 from svm_xp.kernels.supplied import CallableKernel, PrecomputedKernel
+from svm_xp.problems.columns import plan_column_groups
 from svm_xp.problems.formulations import LARGEST_BOUND, Formulation
 from svm_xp.problems.groups import BYTES_PER_VARIABLE, ProblemGroup, max_variables, plan_groups
 from svm_xp.problems.linear import with_weight_vectors
 from svm_xp.problems.machines import Machines, Solved
 from svm_xp.problems.model import Model
-from svm_xp.problems.scheme import Scheme
+from svm_xp.problems.scheme import ManyColumns, Scheme
 from svm_xp.problems.training_set import TrainingSet
 from svm_xp.runtime.budget import MIN_BUDGET_BYTES
 from svm_xp.runtime.spans import spans
@@ -36,12 +37,17 @@ class Data:
     """Checked training data. `X` is on `backend`, or is a SciPy CSR matrix, or is as given for a callable."""
 
     X: Any
+    # These two have the shape of y: `(rows,)` or `(rows, columns)`.
     labels: HostArray  # Class numbers, or zeros.
     targets: HostArray  # For regression, or zeros.
-    weights: HostArray
+    weights: HostArray  # One for each row, until class weights give them the shape of y.
     scheme: Scheme
     backend: Backend
     home: Backend  # Where the caller's data came from.
+
+    def by_column(self, values: HostArray) -> HostArray:
+        """Labels, targets or weights as `(columns, rows)`."""
+        return values[None] if self.labels.ndim == 1 else np.broadcast_to(values.T, self.labels.shape[::-1])
 
 
 class Trainer:
@@ -54,12 +60,13 @@ class Trainer:
         weightings: HostArray,
         watcher: Watcher | None = None,
     ) -> None:
-        """Each row of `weightings` weighs the caller's rows. Formulations must be of the class of `kind`."""
-        self.weightings = weightings
+        """Each of the `weightings` weighs the caller's rows. Formulations must be of the class of `kind`."""
+        self.weightings = weightings = np.array([data.by_column(weights) for weights in weightings])
+        self.labels, targets = data.by_column(data.labels), data.by_column(data.targets)
         self.data, self.spec, self.kind, self.watcher = data, spec, kind, watcher
         self.limits = limits if watcher is None else replace(limits, report=watcher.report)
         has_features = isinstance(spec.name, str) and spec.name != "precomputed"
-        self.set = TrainingSet(data.backend, data.X, data.labels, data.targets, weightings, has_features=has_features)
+        self.set = TrainingSet(data.backend, data.X, self.labels, targets, weightings, has_features=has_features)
         self.kernel = spec.bind(data.backend, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
         if share := skippable_share(self.kernel, data.X, self.set.rows):
             self.set.reorder(self.set.rows[order_by_place(data.X, self.set.rows)])
@@ -75,9 +82,11 @@ class Trainer:
         if fits and (table := kernel.tabulate(self.data.X, self.set.rows, self.limits.expired)):
             self.source = Source(PrecomputedKernel(backend, table[0], kernel.name), *table)
 
-    def target_unit(self, tol: float) -> float:
+    def target_units(self, columns: HostArray, tol: float) -> HostArray:
         """What `tol` is multiplied by: less than 1 for regression on targets so small that it would hide them."""
-        return self.kind.unit(self.set.targets, self.merged_weightings.max(axis=0), tol)
+        targets, weightings = self.set.targets, self.merged_weightings
+        units = {c: self.kind.unit(targets[c], weightings[:, c].max(axis=0), tol) for c in set(columns.tolist())}
+        return np.array([units[column] for column in columns.tolist()])
 
     def new_machines(self) -> Machines:
         return Machines(self.data.scheme, len(self.set.rows))
@@ -85,14 +94,22 @@ class Trainer:
     def groups(self) -> Iterator[ProblemGroup]:
         """Each group in turn, with its operator in `self.gram`."""
         data, budget, kernel = self.data, self.limits.budget, self.source.kernel
-        for group in plan_groups(self.set.labels, data.scheme, self.kind.variables_per_row, kernel, budget):
-            source = self.source.take(group.rows)
-            n_views = data.scheme.n_machines if data.scheme.is_pairwise else 1
-            whole = holds_whole(kernel, group.index_map.rows.shape[1], n_views, budget)
-            # Once time is up, an operator that computes nothing in advance will do.
-            self.gram = make_gram(source, group.index_map, budget, whole=whole and not self.limits.expired())
+        scheme, labels, copies = data.scheme, self.set.labels, self.kind.variables_per_row
+        if isinstance(scheme, ManyColumns):
+            planned = plan_column_groups(labels, scheme, copies, kernel, budget)
+        else:
+            planned = plan_groups(labels[0], scheme, copies, kernel, budget)
+        index = None
+        for group in planned:
+            if group.index_map is not index:
+                index = group.index_map
+                vars(self).pop("gram", None)  # The next one takes over its budget.
+                whole = holds_whole(kernel, index.n_variables, group.n_pairs, budget)
+                # Once time is up, an operator that computes nothing in advance will do.
+                source = self.source.take(group.rows)
+                self.gram = make_gram(source, index, budget, whole=whole and not self.limits.expired())
             yield group
-            del self.gram
+        vars(self).pop("gram", None)
 
     def solve(
         self,
@@ -103,7 +120,7 @@ class Trainer:
         tol: float,
         spreads: HostArray | None = None,
     ) -> Iterator[Solved]:
-        """Solve the group under each row of merged `weights`, for each formulation of the `path`.
+        """Solve the group under merged `weights`, `(weightings, columns, rows)`, for each formulation of the `path`.
 
         The first formulation begins from the weighting's table in `starts`, and each other from the one before.
         With `spreads`, one for each machine, `tol` is a share of those.
@@ -119,16 +136,20 @@ class Trainer:
                 group.rows[group.index_map.rows[views]],
                 group.slots[members].repeat(group.index_map.width, 1),
             )
-            signs = np.where(self.set.labels[rows] == group.positive_class[members, None], 1.0, -1.0)
+            machines, last = group.machines[members], None
+            columns = self.data.scheme.column_of[machines]
+            labels, targets = (table[columns[:, None], rows] for table in (self.set.labels, self.set.targets))
+            signs = np.where(labels == group.positive_class[members, None], 1.0, -1.0)
             if self.kind.variables_per_row == 2:
                 signs[:, size // 2 :] = -1
-            own_weights = weights[weightings[:, None], rows] * group.index_map.real[views]
-            unit = self.target_unit(tol) if spreads is None else spreads[group.machines[members]]
-            machines, last = group.machines[members], None
+            is_own = group.own_rows(members, labels)
+            own_weights = weights[weightings[:, None], columns[:, None], rows] * is_own
+            unit = self.target_units(columns, tol) if spreads is None else spreads[machines]
+            problems = weightings, members, machines, columns, is_own, rows, slots, signs
             # A device with room for several steps of the path takes them at once, all from the same start.
             room = min(self.data.backend.costs.side_by_side, most_problems) // len(members)
             for steps in spans(len(path), room):
-                own = [formulation.duals(signs, self.set.targets[rows], own_weights) for formulation in path[steps]]
+                own = [formulation.duals(signs, targets, own_weights) for formulation in path[steps]]
                 guesses = None
                 if last is not None:
                     guesses = [carry_over(last.solution, last.duals, duals) for duals in own]
@@ -140,7 +161,7 @@ class Trainer:
                 solutions = self._solve_together(own, views, guesses, tol, unit)
                 for step, duals, solution in zip(range(steps.start, steps.stop), own, solutions, strict=True):
                     results = solution, path[step].intercepts(duals, solution), path[step].margins(solution)
-                    last = Solved(step, weightings, members, machines, rows, slots, signs, duals, *results)
+                    last = Solved(step, *problems, duals, *results)
                     yield last
 
     def _solve_together(
@@ -163,20 +184,22 @@ class Trainer:
     def model(self, machines: Machines, formulation: Formulation, weights: HostArray, *, with_vectors: bool) -> Model:
         """The model in the caller's rows, of which `weights` were those solved for."""
         data, scheme = self.data, self.data.scheme
-        absent = np.bincount(data.labels, weights, scheme.n_classes) == 0
-        if absent.any():
-            machines.rule_out(absent)
-        support, dual_coef = self.set.split(machines.beta, np.minimum(formulation.bound * weights, LARGEST_BOUND))
-        by_class = np.argsort(data.labels[support], kind="stable")
+        for column in np.flatnonzero(~weights.all(axis=1)).tolist():
+            absent = np.bincount(self.labels[column], weights[column], scheme.columns[column].n_classes) == 0
+            if absent.any():
+                machines.rule_out(column, absent)
+        bounds, class_of = np.minimum(formulation.bound * weights, LARGEST_BOUND), self.set.class_of
+        support, dual_coef = self.set.split(machines.beta, bounds if len(bounds) == 1 else bounds[scheme.column_of])
+        by_class = np.argsort(class_of[support], kind="stable")
         support, dual_coef = support[by_class], np.ascontiguousarray(dual_coef[:, by_class])
         if (machines.divisor != 1).any():
-            dual_coef /= machines.divisor[scheme.machines_by_slot[data.labels[support]].T]
+            dual_coef /= machines.divisor[scheme.machines_by_slot[class_of[support]].T]
         model = Model(
             kernel=self.spec,
             scheme=scheme,
             support=support,
             support_vectors=self._rows_of_data(support) if with_vectors else None,
-            n_support=np.bincount(data.labels[support], minlength=scheme.n_classes),
+            n_support=np.bincount(class_of[support], minlength=scheme.n_classes),
             dual_coef=dual_coef,
             intercept=machines.intercept / machines.divisor,
             gap=machines.gap,

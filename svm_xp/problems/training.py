@@ -23,7 +23,7 @@ class Fit(NamedTuple):
 
     trainer: Trainer
     formulation: Formulation
-    weights: HostArray  # Of the caller's rows.
+    weights: HostArray  # For each column of y, of the caller's rows.
     machines: Machines
     calibrator: Calibrator | None
 
@@ -36,13 +36,13 @@ def fit_path(
     trainer: Trainer,
     path: Sequence[Formulation],
     tol: float,
-    folds: Sequence[Folds | None],
+    folds: Sequence[Sequence[Folds] | None],
     earlier: Model | None = None,
 ) -> list[list[Fit]]:
     """For each formulation, a fit for each of the trainer's weightings.
 
     Each formulation starts from the solution of the one before, and the first from `earlier`.
-    A weighting that has `folds` is calibrated on them.
+    A weighting that has `folds`, for each column of y, is calibrated on them.
     """
     weightings = trainer.merged_weightings
     starts = None
@@ -51,8 +51,8 @@ def fit_path(
         table[:, earlier.support] = earlier.dual_coef
         starts = [trainer.set.merge(table)] * len(weightings)
 
-    def new_fit(formulation: Formulation, weights: HostArray, own_folds: Folds | None) -> Fit:
-        calibrator = own_folds and Calibrator(trainer, weights, own_folds)
+    def new_fit(formulation: Formulation, weights: HostArray, own_folds: Sequence[Folds] | None) -> Fit:
+        calibrator = Calibrator(trainer, weights, own_folds) if own_folds else None
         return Fit(trainer, formulation, weights, trainer.new_machines(), calibrator)
 
     grid = [[new_fit(step, *both) for both in zip(trainer.weightings, folds, strict=True)] for step in path]

@@ -14,6 +14,8 @@ class TrainingSet:
 
     Ties between variables are broken by position, so shuffling makes sorted data as good as any.
     A supplied kernel's rows stay in order, in which its matrix is quicker to read.
+
+    `labels`, `targets` and each of the `weightings` have a row for each column of y.
     """
 
     def __init__(
@@ -27,38 +29,42 @@ class TrainingSet:
         has_features: bool,
     ) -> None:
         weights = weightings.max(axis=0)
-        used = np.flatnonzero(weights)
-        leader = np.arange(len(weights))
+        used = np.flatnonzero(weights.any(axis=0))
+        leader = np.arange(weights.shape[1])
         rows = used
         # Fewer rows are solved in so few rounds that neither their order nor their repeats matter.
         if has_features and len(used) >= backend.costs.max_whole:
-            if _keeps_equal_weights_equal(weightings, labels, weights):
+            if all(map(_keeps_equal_weights_equal, weightings.swapaxes(0, 1), labels, weights)):
                 leader = _first_equal_rows(backend, X, np.vstack([labels, targets, weights]))
             rows = np.random.default_rng(0).permutation(used[leader[used] == used])
         self._all_labels, self._all_targets, self._leader = labels, targets, leader
+        self.class_of = labels[0] if len(labels) == 1 else np.zeros_like(leader)  # For the caller's rows: see `Scheme`.
         self.has_repeats = len(rows) < len(used)
         self.reorder(rows)
 
     def reorder(self, rows: HostArray) -> None:
         """Put the rows in this order within each class."""
-        self.rows = rows[np.argsort(self._all_labels[rows], kind="stable")]
-        self.labels, self.targets = self._all_labels[self.rows], self._all_targets[self.rows]
+        self.rows = rows[np.argsort(self.class_of[rows], kind="stable")]
+        self.labels, self.targets = self._all_labels.take(self.rows, 1), self._all_targets.take(self.rows, 1)
         places = np.full(len(self._leader), -1)
         places[self.rows] = np.arange(len(rows))
         self.merged_into = places[self._leader]
 
     def merge(self, values: HostArray) -> HostArray:
-        """Sum each row of `values`, which has a column for each of the caller's rows."""
+        """Sum over equal rows, along the last axis of `values`, which is that of the caller's rows."""
         if not self.has_repeats:
-            return values[:, self.rows]
-        return np.array([np.bincount(self.merged_into + 1, row, len(self.rows) + 1)[1:] for row in values])
+            return values.take(self.rows, -1)
+        return np.apply_along_axis(
+            lambda own: np.bincount(self.merged_into + 1, own, len(self.rows) + 1)[1:], -1, values
+        )
 
     def split(self, coefficients: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
         """The caller's rows that have coefficients, in order, and those coefficients.
 
-        Equal rows fill up to their bounds one by one, so that few become support vectors.
+        Equal rows fill up to their bounds one by one, so that few become support vectors. `bounds` has one row, or
+        one for each row of `coefficients`.
         """
-        rows = np.flatnonzero(np.append(coefficients.any(axis=0), False)[self.merged_into] & (bounds > 0))
+        rows = np.flatnonzero(np.append(coefficients.any(axis=0), False)[self.merged_into] & bounds.any(axis=0))
         places = self.merged_into[rows]
         merged = coefficients[:, places]
         if not self.has_repeats:
@@ -66,7 +72,8 @@ class TrainingSet:
         order = np.argsort(places, kind="stable")
         earlier = np.empty(len(rows))
         earlier[order] = np.arange(len(rows)) - np.searchsorted(places[order], places[order])
-        left, bound = np.abs(merged) - earlier * bounds[rows], bounds[rows]
+        bound = bounds[:, rows]
+        left = np.abs(merged) - earlier * bound
         rounding = 4 * np.finfo(float).eps * np.abs(merged)
         shares = np.where(left >= bound - rounding, bound, left * (left > rounding))
         kept = shares.any(axis=0)
@@ -89,7 +96,7 @@ def _keeps_equal_weights_equal(weightings: HostArray, labels: HostArray, largest
 def _first_equal_rows(backend: Backend, X: Any, tags: HostArray) -> HostArray:
     """For each row, the first one with equal features and tags. A missed match only costs time."""
     mixer = np.random.default_rng(0).normal(size=4099)
-    hashes = _project(backend, X, mixer) + mixer[: len(tags)] @ tags
+    hashes = _project(backend, X, mixer) + np.resize(mixer, len(tags)) @ tags
     order = np.argsort(hashes)
     hashes = hashes[order]
     starts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))

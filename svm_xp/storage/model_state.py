@@ -9,7 +9,7 @@ from svm_xp.backends import HostArray, backend_of, to_host
 from svm_xp.kernels import KERNEL_NAMES, KernelSpec
 from svm_xp.kernels.samples import moved_samples
 from svm_xp.problems.model import Model
-from svm_xp.problems.scheme import Scheme
+from svm_xp.problems.scheme import ManyColumns, scheme_for
 from svm_xp.storage.archive import ModelFileError
 
 ARRAYS = "support", "n_support", "dual_coef", "intercept", "gap", "steps", "status", "calibration"
@@ -23,26 +23,30 @@ def describe(estimator: Any, model: Model, classes: HostArray | None) -> dict[st
         "degree": kernel.degree,
         "coef0": kernel.coef0,
         "one_vs_rest": model.scheme.one_vs_rest,
+        "class_counts": np.array(model.scheme.class_counts) if isinstance(model.scheme, ManyColumns) else None,
         "support_vectors": moved_samples(vectors, backend_of(None)) if callable(kernel.name) else _plain(vectors),
         "coef": _plain(model.coef),
         "shape_fit": list(estimator.shape_fit_),
         "feature_names": getattr(estimator, "feature_names_in_", None),
         "classes": classes,
-        "class_weight": getattr(estimator, "class_weight_", None),
+        "class_weight": None if classes is None else np.hstack(estimator.class_weight_),
     }
 
 
 def restore(fitted: dict[str, Any], is_classifier: bool) -> tuple[Model, dict[str, Any]]:
     """The model, and the estimator's attributes that describe its data."""
     classes, names, shape = fitted["classes"], fitted["feature_names"], tuple(fitted["shape_fit"])
+    n_classes, counts = 1 if classes is None else len(classes), fitted.get("class_counts")
+    counts = [n_classes] if counts is None else counts.tolist()
+    suits = min(counts) > 1 and sum(counts) == n_classes if is_classifier else classes is None and set(counts) == {1}
+    _require(suits, "its classes do not suit the estimator")
     model = Model(
         kernel=KernelSpec(fitted["kernel"], float(fitted["gamma"]), int(fitted["degree"]), float(fitted["coef0"])),
-        scheme=Scheme(1 if classes is None else len(classes), bool(fitted["one_vs_rest"])),
+        scheme=scheme_for(counts, one_vs_rest=bool(fitted["one_vs_rest"])),
         support_vectors=_matrix(fitted["support_vectors"]),
         coef=_matrix(fitted["coef"]),
         **{name: fitted[name] for name in ARRAYS},
     )
-    _require(is_classifier == (model.scheme.n_classes > 1), "its classes do not suit the estimator")
     _require(names is None or names.shape == shape[1:], "the feature names do not match the features")
     _check(model, shape)
     attributes: dict[str, Any] = {"shape_fit_": shape}
@@ -52,7 +56,8 @@ def restore(fitted: dict[str, Any], is_classifier: bool) -> tuple[Model, dict[st
         attributes["feature_names_in_"] = names
     if classes is not None:
         _require(fitted["class_weight"].shape == classes.shape, "the class weights do not match the classes")
-        attributes["class_weight_"] = fitted["class_weight"]
+        factors = [fitted["class_weight"][own] for own in model.scheme.class_spans]
+        attributes["class_weight_"] = factors[0] if len(factors) == 1 else factors
     return model, attributes
 
 
@@ -93,8 +98,8 @@ def _check(model: Model, shape: tuple[int, ...]) -> None:
     if name == "linear" or model.coef is not None:
         expected["coef"] = (scheme.n_machines, shape[1]), "f"
     if model.calibration is not None:
-        has_rivals = scheme.one_vs_rest and model.calibration.shape[1:] != (2,)
-        expected["calibration"] = (scheme.n_machines, 3 + scheme.n_machines if has_rivals else 2), "f"
+        has_rivals = model.calibration.shape[1:] != (2,)  # Format 1 has none.
+        expected["calibration"] = (scheme.n_machines, scheme.calibration_width if has_rivals else 2), "f"
     for field, (wanted, kind) in expected.items():
         array = getattr(model, field)
         _require(array.shape == wanted, f"{field} has shape {array.shape}, not {wanted}")

@@ -39,7 +39,9 @@ CHECKED = [getattr(svm_xp, name)(tol=1e-10) for name in ESTIMATORS if name != "N
 def expected_failures(estimator):
     equivalence = [f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse")]
     if getattr(estimator, "probability", False):
-        return dict.fromkeys(equivalence, "calibration folds are drawn over rows, so repeating a row changes them")
+        return dict.fromkeys(equivalence, "calibration folds are drawn over rows, so repeating a row changes them") | {
+            "check_classifier_multioutput": "near a boundary, the likelier class may not be that of predict"
+        }
     if isinstance(estimator, svm_xp.NuSVC):
         return {"check_class_weight_classifiers": "class weights of ten million to one make nu infeasible"}
     return {}
