@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import additive_chi2_kernel
 
 
 def to_numpy(array):
@@ -21,6 +22,11 @@ def to_numpy(array):
     return np.asarray(array)
 
 
+def directions(X):
+    lengths = np.hypot.reduce(np.abs(X), axis=1, keepdims=True)
+    return X / np.where(lengths > 0, lengths, 1)
+
+
 def kernel_matrix(model, A, B, gamma):
     if model.kernel == "rbf":
         return np.exp(-gamma * cdist(A, B, "sqeuclidean"))
@@ -28,6 +34,16 @@ def kernel_matrix(model, A, B, gamma):
         return np.exp(-gamma * cdist(A, B, "cityblock"))
     if model.kernel == "linear":
         return A @ B.T
+    if model.kernel == "cosine":
+        return directions(A) @ directions(B).T
+    if model.kernel == "tanimoto":
+        unit = np.abs(A).max() or 1.0  # Squares must not overflow.
+        A, B = A / unit, B / unit
+        shared = A @ B.T
+        either = np.sum(A**2, axis=1)[:, None] + np.sum(B**2, axis=1) - shared
+        return np.divide(shared, either, out=np.ones_like(shared), where=either > 0)
+    if model.kernel == "chi2":
+        return np.exp(additive_chi2_kernel(gamma * A, gamma * B))
     argument = gamma * (A @ B.T) + model.coef0
     return np.tanh(argument) if model.kernel == "sigmoid" else argument**model.degree
 
@@ -38,6 +54,9 @@ def numeric_gamma(model, X, weights):
         deviations = (X - np.average(X.mean(axis=1), weights=weights)) / unit
         if model.kernel == "laplacian" and np.ptp(X):
             return 1 / np.average(np.abs(deviations).sum(axis=1), weights=weights) / unit
+        if model.kernel == "chi2" and np.ptp(X):
+            deviation = np.average(np.abs(deviations).mean(axis=1), weights=weights)
+            return np.average(X.mean(axis=1), weights=weights) / unit / (X.shape[1] * deviation**2) / unit
         variance = np.average(np.mean(deviations**2, axis=1), weights=weights)
         return 1 / (X.shape[1] * variance) / unit / unit if np.ptp(X) else 1.0
     return 1 / X.shape[1] if model.gamma == "auto" else model.gamma

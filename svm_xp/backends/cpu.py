@@ -6,12 +6,16 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from svm_xp.backends.portable.backend import Array, AssigningBackend, DType, Item, Result, to_host
+from svm_xp.backends.formula import Distance
+from svm_xp.backends.portable.backend import CACHED_ENTRIES, Array, AssigningBackend, DType, Item, Result, to_host
 from svm_xp.backends.sparse_rows import SparseRows
 from svm_xp.runtime import blas, threads
+from svm_xp.runtime.spans import spans
 
 
 class CpuBackend(AssigningBackend):
+    bit_nanoseconds = 0.015
+
     def __init__(self) -> None:
         super().__init__(np, "cpu")
 
@@ -61,8 +65,13 @@ class CpuBackend(AssigningBackend):
     def top_k(self, scores: Array, k: int) -> Array:
         return scores.argpartition(-k, axis=1)[:, -k:]
 
-    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
-        out[...] = cdist(left, right, "sqeuclidean" if power == 2 else "cityblock")
+    def distances_into(self, left: Array, right: Array, distance: Distance, out: Array) -> None:
+        if distance is not Distance.CHI2:
+            out[...] = cdist(left, right, distance.value)
+            return
+        for rows in spans(len(left), CACHED_ENTRIES // right.size):
+            for columns in spans(len(right), CACHED_ENTRIES // right.shape[1]):
+                out[rows, columns] = distance.terms(left[rows, None], right[columns], np).sum(axis=2)
 
     def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
         """A few rows against most of a matrix, as in predicting them, are quickest made dense."""

@@ -1,15 +1,36 @@
 """Kernel entries as a backend sees them: a formula, and the rows on each side."""
 
+from enum import Enum
 from typing import Any, NamedTuple, Protocol
+
+
+class Distance(Enum):
+    """A sum of one term for each feature."""
+
+    SQUARED = "sqeuclidean"
+    CITYBLOCK = "cityblock"
+    CHI2 = "chi2"  # Between values of at least zero.
+
+    @property
+    def power(self) -> int:
+        """The term of `x` and zero is `|x| ** power`."""
+        return 2 if self is Distance.SQUARED else 1
+
+    def terms(self, left: Any, right: Any, xp: Any) -> Any:
+        differences = left - right
+        if self is Distance.CHI2:  # Dividing first, nothing overflows. Two zeros give zero.
+            return differences / (left + right + float(xp.finfo(left.dtype).smallest_normal)) * differences
+        return differences * differences if self is Distance.SQUARED else xp.abs(differences)
 
 
 class Formula(NamedTuple):
     """A comparison of two points, then a function of that."""
 
-    function: str | None = None  # "pow", to the `degree`, or an elementwise function of the Array API.
+    # "pow" (to the `degree`), "tanimoto" (see `Backend.tanimoto`), or an elementwise function of the Array API.
+    function: str | None = None
     degree: int = 0
-    # With 0 the comparison is `z_i @ z_j + u_i + u_j`, and otherwise `-sum(|z_i - z_j| ** power) / power`.
-    power: int = 0
+    # With none the comparison is `z_i @ z_j + u_i + u_j`, and otherwise minus the distance, over its power.
+    distance: Distance | None = None
 
 
 class Chosen(NamedTuple):

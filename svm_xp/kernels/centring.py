@@ -19,7 +19,7 @@ MIN_ROWS_TO_SPARSIFY = 1000
 
 
 class Offset(NamedTuple):
-    """A point's offset is `slope * |z|^2 + constant`."""
+    """A point's offset is `slope * norm + constant`."""
 
     slope: float
     constant: float
@@ -32,25 +32,25 @@ class Centring:
     no digits, an outlier cannot drag the origin away, and a column of mostly zeros keeps them.
     """
 
+    power = 2  # A point's norm is `sum(z ** power)`.
+
     def __init__(self, backend: Backend, X: Any, rows: HostArray, *, centred: bool, sparsify: bool):
         self.backend = backend
         self.columns: HostArray | None = None
         self.n_features = X.shape[1]
-        sampled = rows[:: -(-len(rows) // SAMPLE_ROWS)]
+        sample = sample_of(backend, X, rows)
         if sp.issparse(X):
-            sample = X[sampled]
-            self.sparse, self.width = True, sample.nnz / len(sampled)
+            self.sparse, self.width = True, sample.nnz / sample.shape[0]
             used, counts = np.unique(sample.indices, return_counts=True)
-            self.origin_columns = used[(2 * counts >= len(sampled)) & centred]
+            self.origin_columns = used[(2 * counts >= sample.shape[0]) & centred]
             common = keep_columns(sample, self.origin_columns).toarray()[:, :-1]
             self.origin = _median(common)
             if X.shape[1] > X.nnz:  # Lookups by column must not outgrow the data.
                 self.columns = np.unique(X.indices)
         else:
-            sample = to_host(backend.take(X, sampled))
             self.origin = _median(sample) if centred else np.zeros(X.shape[1])
             self.origin_columns = np.arange(X.shape[1])
-            n_nonzeros = np.count_nonzero(sample != self.origin) / len(sampled)
+            n_nonzeros = np.count_nonzero(sample != self.origin) / sample.shape[0]
             self.sparse = (
                 sparsify
                 and backend.fused_shape[0] > 0  # Only compiled loops gain from zeros.
@@ -66,23 +66,16 @@ class Centring:
 
     def shifted(self, X: Any, rows: HostArray) -> Any:
         """A new matrix of `X[rows]` minus the origin, in this centring's form and full precision."""
-        backend = self.backend
         if not self.sparse:
-            return _shifted(backend, self._dense_rows(X, rows), self._device_origin)
-        if sp.issparse(X):
-            matrix = X[rows].astype(np.float64, copy=False)
-        else:
-            parts = spans(len(rows), 2**18 // X.shape[1])
-            compress = lambda part: _compress(to_host(backend.take(X, rows[part])))  # noqa: E731
-            matrix = sp.vstack(backend.map(compress, parts), format="csr")
-        moved = np.flatnonzero(self.origin)
+            return _shifted(self.backend, self._dense_rows(X, rows), self._device_origin)
+        matrix, moved = self._sparse_rows(X, rows), np.flatnonzero(self.origin)
         if not moved.size:
             return matrix
         entries = np.tile(self.origin[moved], len(rows)), np.tile(self.origin_columns[moved], len(rows))
         return matrix - sp.csr_array((*entries, np.arange(len(rows) + 1) * moved.size), shape=matrix.shape)
 
     def embed(self, X: Any, rows: HostArray, scale: float, offset: Offset, dtype: DType) -> tuple[Points, HostArray]:
-        """Points `z = scale * (x - origin)`, and each `|z|^2`. Rows that are not finite are refused."""
+        """Points `z = scale * (x - origin)`, and their norms. Rows that are not finite are refused."""
         if self.sparse:
             points, norms = self._embed_sparse(self.shifted(X, rows), scale, offset, dtype)
         elif dtype == self.backend.xp.int16:
@@ -101,7 +94,8 @@ class Centring:
 
         def embed_part(part: slice) -> HostArray:
             out = array[part, :-2], array[part, -2], array[part, -1]
-            return to_host(_pack(backend, self._dense_rows(X, rows[part]), self._device_origin, scale, offset, out))
+            own_rows = self._dense_rows(X, rows[part])
+            return to_host(_pack(backend, own_rows, self._device_origin, scale, offset, out, power=self.power))
 
         parts = spans(len(rows), backend.tile_entries // 8 // X.shape[1])
         norms = np.concatenate(backend.map(embed_part, parts), dtype=np.float64)
@@ -123,10 +117,16 @@ class Centring:
     def _dense_rows(self, X: Any, rows: HostArray) -> Array:
         return self.backend.array(X[rows].toarray()) if sp.issparse(X) else self.backend.take(X, rows)
 
+    def _sparse_rows(self, X: Any, rows: HostArray) -> Any:
+        if sp.issparse(X):
+            return X[rows].astype(np.float64, copy=False)
+        backend, parts = self.backend, spans(len(rows), 2**18 // X.shape[1])
+        return sp.vstack(backend.map(lambda part: _compress(to_host(backend.take(X, rows[part]))), parts), format="csr")
+
     def _embed_sparse(self, matrix: Any, scale: float, offset: Offset, dtype: DType) -> tuple[Points, HostArray]:
         host_dtype = np.float32 if dtype == self.backend.xp.float32 else np.float64
         matrix.data *= scale
-        norms = row_sums(matrix, matrix.data**2)
+        norms = row_sums(matrix, matrix.data**self.power)
         if self.columns is not None:
             matrix = keep_columns(matrix, self.columns)
         matrix.data = matrix.data.astype(host_dtype, copy=False)
@@ -134,6 +134,12 @@ class Centring:
         matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int64)
         sparse = self.backend.sparse_rows(matrix, (offset.slope * norms + offset.constant).astype(host_dtype))
         return SparsePoints(self.backend, sparse, dtype, float(norms.max())), norms
+
+
+def sample_of(backend: Backend, X: Any, rows: HostArray) -> Any:
+    """A few of `X[rows]` on the host, dense or sparse as X is."""
+    sampled = rows[:: -(-len(rows) // SAMPLE_ROWS)]
+    return X[sampled] if sp.issparse(X) else to_host(backend.take(X, sampled))
 
 
 @fusable
@@ -144,11 +150,13 @@ def _shifted(backend: Backend, own_rows: Array, origin: Array) -> Array:
 
 
 @fusable
-def _pack(backend: Backend, own_rows: Array, origin: Array, scale: float, offset: Offset, out: Any) -> Array:
-    """Write the three parts of `DensePoints` into `out`, and return each `|z|^2`."""
+def _pack(
+    backend: Backend, own_rows: Array, origin: Array, scale: float, offset: Offset, out: Any, *, power: int
+) -> Array:
+    """Write the three parts of `DensePoints` into `out`, and return each norm."""
     xp, coordinates = backend.xp, _shifted(backend, own_rows, origin)
     coordinates *= scale
-    norms = xp.vecdot(coordinates, coordinates)
+    norms = xp.vecdot(coordinates, coordinates) if power == 2 else xp.sum(coordinates, axis=1)
     out[0][...] = xp.astype(coordinates, out[0].dtype, copy=False)
     out[1][...] = xp.astype(offset.slope * norms + offset.constant, out[1].dtype, copy=False)
     out[2][...] = 1.0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from svm_xp.backends import Array, Backend, DType, HostArray
-from svm_xp.backends.formula import Chosen, Formula
+from svm_xp.backends.formula import Chosen, Distance, Formula
 from svm_xp.kernels.centring import Centring, Offset
 from svm_xp.kernels.gaussian import (
     FAR,
@@ -138,6 +138,8 @@ class Kernel(ABC):
 class FeatureKernel(Kernel):
     """A built-in kernel: a function of the points `z = scale * (x - origin)`."""
 
+    centring_type = Centring
+
     def __init__(self, centring: Centring, gamma: float, degree: int, coef0: float) -> None:
         self.centring, self.gamma, self.degree, self.coef0 = centring, gamma, degree, coef0
         self.backend, self.entry_nanoseconds = centring.backend, centring.entry_nanoseconds
@@ -151,13 +153,15 @@ class FeatureKernel(Kernel):
         backend, formula = self.backend, self.formula(left, right)
         if backend.gatherer and self._suits_gatherer(formula):
             return backend.gatherer.entries_into(formula, Chosen(left.packed), Chosen(right.packed), out[None])
-        if formula.power:
-            left.distances_into(right, formula.power, out)
-            out *= -1 / formula.power
+        if formula.distance:
+            left.distances_into(right, formula.distance, out)
+            out *= -1 / formula.distance.power
         else:
             left.products_into(right, out)
         if formula.function == "pow":
             backend.power(out, formula.degree)
+        elif formula.function == "tanimoto":
+            backend.tanimoto(out, left.offsets, right.offsets)
         elif formula.function:
             backend.apply(formula.function, out)
 
@@ -173,7 +177,7 @@ class FeatureKernel(Kernel):
         return not self.centring.sparse and self.centring.width >= MIN_ROUNDED_WIDTH and self.backend.integer_lanes > 0
 
     def _suits_gatherer(self, formula: Formula) -> bool:
-        return bool(formula.power) or self.centring.sparse or self.centring.width <= MAX_GATHERED_WIDTH
+        return bool(formula.distance) or self.centring.sparse or self.centring.width <= MAX_GATHERED_WIDTH
 
     def _is_narrow(self) -> bool:
         """Whether the backend has a fused loop for rows like these."""
@@ -182,8 +186,8 @@ class FeatureKernel(Kernel):
         return centring.width <= max_nonzeros and centring.n_features <= max_columns and centring.columns is None
 
 
-class LinearKernel(FeatureKernel):
-    """`x @ y`."""
+class ProductKernel(FeatureKernel):
+    """The plain product of two points, so that a weighted sum of entries is one product with a sum of points."""
 
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         points, norms = self.centring.embed(X, rows, 1.0, Offset(0.0, 0.0), dtype)
@@ -199,6 +203,10 @@ class LinearKernel(FeatureKernel):
         if targets.dtype != self.backend.real:
             return super().sums(targets, sources, weights)
         return targets.project(sources.combine(self.backend.array(weights)))
+
+
+class LinearKernel(ProductKernel):
+    """`x @ y`."""
 
 
 class AffineKernel(FeatureKernel):
@@ -287,4 +295,4 @@ class LaplacianKernel(FeatureKernel):
         return Embedding(points, np.ones(len(rows)), np.sqrt(1 + lengths))
 
     def formula(self, left: Points, right: Points) -> Formula:
-        return Formula("exp", power=1)
+        return Formula("exp", distance=Distance.CITYBLOCK)

@@ -8,7 +8,7 @@ pairs are usually few, be it under a huge gamma or among outliers, and are done 
 import math
 
 from svm_xp.backends import Array, Backend, DType, to_host
-from svm_xp.backends.formula import Formula
+from svm_xp.backends.formula import Distance, Formula
 from svm_xp.kernels.points import Points
 from svm_xp.runtime.spans import spans
 
@@ -29,7 +29,8 @@ def limit_for_products(dtype: DType, backend: Backend) -> float:
 def gaussian_formula(left: Points, right: Points, backend: Backend) -> Formula:
     # If only one side is far out, its entries are zero however they are rounded.
     nearer, farther = sorted((left.reach, right.reach))
-    return Formula("exp", power=0 if nearer <= limit_for_products(left.dtype, backend) and farther < OVERFLOWING else 2)
+    suits_products = nearer <= limit_for_products(left.dtype, backend) and farther < OVERFLOWING
+    return Formula("exp", distance=None if suits_products else Distance.SQUARED)
 
 
 def fill_and_mend(left: Points, right: Points, out: Array, backend: Backend) -> bool:

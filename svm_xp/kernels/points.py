@@ -1,7 +1,7 @@
 """Rows of data in the form in which a kernel compares them.
 
 Dense and sparse points hold coordinates `z` and an offset `u` for each row, and offer two
-comparisons: `z_i @ z_j + u_i + u_j`, and the sum of `|z_i - z_j| ** power`.
+comparisons: `z_i @ z_j + u_i + u_j`, and a `Distance`.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Array, Backend, DType, HostArray, SparseRows, to_host
+from svm_xp.backends.formula import Distance
 from svm_xp.backends.sparse_rows import row_sums
 from svm_xp.kernels.rounding import FLOAT32_EPS
 from svm_xp.kernels.samples import take_samples
@@ -19,6 +20,7 @@ from svm_xp.runtime.spans import spans
 
 # BLAS halves the work of `A @ A.T`, which from here on repays adding the offsets apart.
 SYMMETRIC_FROM_FEATURES = 128
+TERMS_PER_ROUNDING = 32  # A sum of so many equal terms errs by about one more eps.
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,10 +84,10 @@ class DensePoints:
         else:
             self.backend.product_into(self.array, other._swapped(), out)
 
-    def distances_into(self, other: "DensePoints", power: int, out: Array) -> None:
+    def distances_into(self, other: "DensePoints", distance: Distance, out: Array) -> None:
         left, right = self.coordinates, other.coordinates
         for block in np.ndindex(out.shape[:-2]):
-            self.backend.distances_into(left[*block, ...], right[*block, ...], power, out[*block, ...])
+            self.backend.distances_into(left[*block, ...], right[*block, ...], distance, out[*block, ...])
 
     def squared_distances(self, rows: Array, other: "DensePoints", other_rows: Array) -> Array:
         """Between `rows` and `other_rows`, pair by pair. Rows count on through a stack."""
@@ -146,14 +148,15 @@ class SparsePoints:
     def products_into(self, other: "SparsePoints", out: Array) -> None:
         self.backend.sparse_product_into(self.sparse, other.sparse, out)
 
-    def distances_into(self, other: "SparsePoints", power: int, out: Array) -> None:
+    def distances_into(self, other: "SparsePoints", distance: Distance, out: Array) -> None:
         """A few rows at a time, made dense in the columns that both sides use."""
         backend = self.backend
         left, right = self.sparse.own_matrix(), other.sparse.own_matrix()
         by_column = right.tocsc()
         # Not SciPy's `abs`, which would first add up the entries that share a centring's spare column.
         left_powers, right_powers = (
-            sp.csr_array((np.abs(side.data) ** power, side.indices, side.indptr), side.shape) for side in (left, right)
+            sp.csr_array((np.abs(side.data) ** distance.power, side.indices, side.indptr), side.shape)
+            for side in (left, right)
         )
         for rows in spans(len(self), 64):
             few = left[rows]
@@ -166,7 +169,7 @@ class SparsePoints:
             part = backend.empty((few.shape[0], len(other)), out.dtype)
             for some in spans(columns.size, backend.tile_entries // max(64, len(other))):
                 dense = [backend.densify(side[:, columns[some]], out.dtype) for side in (few, by_column)]
-                backend.distances_into(dense[0], dense[1], power, part)
+                backend.distances_into(dense[0], dense[1], distance, part)
                 out[rows, :] += part
 
     def squared_distances(self, rows: Array, other: "SparsePoints", other_rows: Array) -> Array:
@@ -206,4 +209,13 @@ class IndexPoints:
         return IndexPoints(self.source, self.rows[part], self.dtype)
 
 
-Points: TypeAlias = Any  # One of the classes above, or `RoundedPoints`. Both sides of a comparison have the same one.
+def summing_noise(points: "Points") -> HostArray:
+    """A factor for each point's noise, where the terms of a comparison can all be equal, and so all round one way."""
+    if isinstance(points, SparsePoints):
+        n_terms = np.diff(points.sparse.matrix.indptr)[points.sparse.rows]
+    else:  # Integers are added exactly.
+        n_terms = np.full(len(points), points.width if isinstance(points, DensePoints) else 0)
+    return np.sqrt(1 + n_terms / TERMS_PER_ROUNDING)
+
+
+Points: TypeAlias = Any  # A class above, `RoundedPoints` or `BitPoints`. Both sides of a comparison have the same one.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from svm_xp.backends import Backend, HostArray
+from svm_xp.backends.formula import Distance
 
 LARGEST_INTEGER = 2**15 - 2
 LARGEST_NORM = 46_000  # Of the features that one 32-bit sum takes, so that it cannot overflow.
@@ -43,8 +44,8 @@ class RoundedPoints:
             sides = self.integers[block], self.terms[block], other.integers[block], other.terms[block]
             self.backend.integer_products_into(*sides, out[block])
 
-    def distances_into(self, other: "RoundedPoints", power: int, out: HostArray) -> None:
-        self.backend.distances_into(self.dense_coordinates(), other.dense_coordinates(), power, out)
+    def distances_into(self, other: "RoundedPoints", distance: Distance, out: HostArray) -> None:
+        self.backend.distances_into(self.dense_coordinates(), other.dense_coordinates(), distance, out)
 
     def dense_coordinates(self) -> HostArray:
         return self.integers * self.terms[:, :1]

@@ -6,8 +6,10 @@ from typing import Any
 
 from svm_xp.backends import Backend, HostArray
 from svm_xp.kernels import formulas
-from svm_xp.kernels.centring import Centring
+from svm_xp.kernels.chi2 import Chi2Kernel
+from svm_xp.kernels.cosine import CosineKernel
 from svm_xp.kernels.supplied import CallableKernel, PrecomputedKernel
+from svm_xp.kernels.tanimoto import TanimotoKernel
 
 FORMULAS: dict[str, type[formulas.FeatureKernel]] = {
     "linear": formulas.LinearKernel,
@@ -15,6 +17,9 @@ FORMULAS: dict[str, type[formulas.FeatureKernel]] = {
     "rbf": formulas.RbfKernel,
     "sigmoid": formulas.SigmoidKernel,
     "laplacian": formulas.LaplacianKernel,
+    "cosine": CosineKernel,
+    "tanimoto": TanimotoKernel,
+    "chi2": Chi2Kernel,
 }
 KERNEL_NAMES = (*FORMULAS, "precomputed")
 
@@ -46,5 +51,8 @@ class KernelSpec:
         if self.name == "precomputed":
             return PrecomputedKernel(backend, X if training else None)
         centred = self.name in ("rbf", "laplacian") or (self.name == "linear" and zero_sum)
-        centring = Centring(backend, X, rows, centred=centred, sparsify=sparsify and self.name != "laplacian")
-        return FORMULAS[self.name](centring, self.gamma, self.degree, self.coef0)
+        kind, sparsify = FORMULAS[self.name], sparsify and self.name != "laplacian"
+        centring = kind.centring_type(backend, X, rows, centred=centred, sparsify=sparsify)
+        kernel = kind(centring, self.gamma, self.degree, self.coef0)
+        kernel.may_use_float32 = training or self.name != "cosine"  # Its predictions need no entries.
+        return kernel

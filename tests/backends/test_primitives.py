@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import additive_chi2_kernel
 
 from svm_xp.backends import SparseRows, to_host
+from svm_xp.backends.formula import Distance
 from svm_xp.backends.portable import smo, smo_rules
 from tests.data import random_blocks
 
@@ -70,24 +72,38 @@ def test_weighted_rows(library, dtype, rng, n_rows, width):
     assert_close(out, 1 + weights @ table[rows], dtype, n_rows**0.5)
 
 
-@given(rngs, sizes, sizes, st.sampled_from([1, 2]))
-def test_distances(library, dtype, rng, height, width, power):
-    backend, left, right = library.backend, rng.random((height, 5)), rng.random((width, 5))
+@given(rngs, sizes, sizes, st.sampled_from(Distance))
+def test_distances(library, dtype, rng, height, width, distance):
+    backend, (left, right) = library.backend, (np.maximum(rng.uniform(-0.5, 1, (n, 5)), 0) for n in (height, width))
     out = upload(backend, np.full((height, width), np.nan), dtype)
-    backend.distances_into(upload(backend, left, dtype), upload(backend, right, dtype), power, out)
-    assert_close(out, cdist(left, right, "minkowski", p=power) ** power, dtype)
+    backend.distances_into(upload(backend, left, dtype), upload(backend, right, dtype), distance, out)
+    expected = -additive_chi2_kernel(left, right) if distance is Distance.CHI2 else cdist(left, right, distance.value)
+    assert_close(out, expected, dtype)
 
 
+@given(rngs, sizes, sizes, st.sampled_from([1, 5]))
+def test_bit_products(library, dtype, rng, height, width, n_words):
+    left, right = (rng.random((n, 64 * n_words)) < rng.choice([0, 0.1, 0.5, 1], (n, 1)) for n in (height, width))
+    words = [np.packbits(side, axis=1).view(np.uint64) for side in (left, right)]
+    offsets = [rng.integers(-99, 0, n).astype(dtype) / 2 for n in (height, width)]
+    out = upload(library.backend, np.full((height, width), np.nan), dtype)
+    library.backend.bit_products_into(words[0], offsets[0], words[1], offsets[1], out)
+    assert_array_equal(to_host(out), left.astype(int) @ right.T + offsets[0][:, None] + offsets[1])
+
+
+@pytest.mark.parametrize("primitive", ["sparse_product_into", "sparse_overlap_into"])
 @given(rngs, sizes, sizes)
-def test_sparse_product(library, dtype, rng, height, width):
+def test_sparse_product(library, dtype, primitive, rng, height, width):
     dense = rng.random((200, 90)) * (rng.random((200, 90)) < np.geomspace(0.9, 0.002, 90))
     dense[::7] = 0
     matrix, offsets = sp.csr_array(dense.astype(dtype)), rng.random(200).astype(dtype)
     matrix.indptr = matrix.indptr.astype(np.int64)
     left, right = rng.integers(200, size=height), rng.integers(200, size=width)
     out = upload(library.backend, np.full((height, width), np.nan), dtype)
-    library.backend.sparse_product_into(SparseRows(matrix, offsets, left), SparseRows(matrix, offsets, right), out)
-    assert_close(out, dense[left] @ dense[right].T + offsets[left, None] + offsets[right], dtype)
+    getattr(library.backend, primitive)(SparseRows(matrix, offsets, left), SparseRows(matrix, offsets, right), out)
+    overlaps = additive_chi2_kernel(dense) + dense.sum(axis=1)[:, None] + dense.sum(axis=1)
+    table = dense @ dense.T if primitive == "sparse_product_into" else overlaps
+    assert_close(out, table[left][:, right] + offsets[left, None] + offsets[right], dtype)
 
 
 @given(rngs, st.integers(1, 9), st.booleans())

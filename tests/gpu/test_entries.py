@@ -30,10 +30,11 @@ def definition(name, X):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("form", ["dense", "sparse", "stored"])
-@pytest.mark.parametrize("name", ["linear", "poly", "sigmoid", "rbf", "laplacian"])
+@pytest.mark.parametrize("name", ["linear", "poly", "sigmoid", "rbf", "laplacian", "tanimoto", "chi2"])
 @given(rngs, counts, st.sampled_from([1, 33, 130]), st.sampled_from([1, 14, 15, 40]))
 def test_entries_and_sums(cupy, name, form, dtype, rng, n_sources, n_targets, n_features):
     backend, X = backend_of(cupy.ones(1)), rng.normal(size=(60, n_features)) * (rng.random((60, n_features)) < 0.4)
+    X = np.abs(X) if name == "chi2" else X
     K, (kernel, (points, _, _)) = (
         definition(name, X),
         embedded(backend, name, sp.csr_array(X) if form == "sparse" else X, dtype),

@@ -25,7 +25,16 @@ def pair_steps(dtype, architecture):
 
 def dense_sums(dtype, _):
     points, side = np.ones(1, dtype), (np.ones(1, int), 1, 1)
-    return dense_entries.kernels_for("exp", 0, dtype)[1], (points, points, 1, 1, *side, *side, np.ones(1), np.ones(1))
+    return dense_entries.kernels_for("exp", None, dtype)[1], (
+        points,
+        points,
+        1,
+        1,
+        *side,
+        *side,
+        np.ones(1),
+        np.ones(1),
+    )
 
 
 def compiled(kernel, arguments, target):

@@ -21,6 +21,7 @@ from svm_xp.backends.cuda.compiler import (
     thread_index,
 )
 from svm_xp.backends.cuda.gathering import RUN, THREADS, formula_parts, list_sources, row_at
+from svm_xp.backends.formula import Distance
 
 SOURCES, TARGETS, FEATURES = 64, 128, 16
 OWN_SOURCES, OWN_TARGETS = 4, 8
@@ -46,9 +47,14 @@ def list_rows(table: Any, stride: Any, count: Any, problem: Any, first: Any, row
 
 
 @cache
-def kernels_for(function: str | None, power: int, dtype: Any) -> tuple[Kernel, Kernel]:
-    term, entry = formula_parts(function, power, dtype)
-    n_unused = 2 if power else 0  # Distances ignore the two columns of the offsets.
+def kernels_for(function: str | None, distance: Distance | None, dtype: Any) -> tuple[Kernel, Kernel]:
+    term, entry = formula_parts(function, distance, dtype)
+    n_unused = 2 if distance else 0  # Distances ignore the two columns of the offsets.
+
+    @rawkernel_helper
+    def entry_of(total: Any, left: Any, source: Any, right: Any, target: Any, width: Any, degree: Any) -> Any:
+        """The compiler drops the reading of offsets that the formula does not use."""
+        return entry(total, left[(source + 1) * width - 2] + right[(target + 1) * width - 2], degree)
 
     @rawkernel_helper
     def compare_tile(
@@ -113,7 +119,15 @@ def kernels_for(function: str | None, power: int, dtype: Any) -> tuple[Kernel, K
             row = problem * n_sources + first_source + own_source(s)
             for t in jit.range(OWN_TARGETS, unroll=True):
                 if (first_source + own_source(s) < n_sources) & (first_target + own_target(t) < n_targets):
-                    out[row * n_targets + first_target + own_target(t)] = entry(totals[s * OWN_TARGETS + t], degree)
+                    out[row * n_targets + first_target + own_target(t)] = entry_of(
+                        totals[s * OWN_TARGETS + t],
+                        left,
+                        sources[own_source(s)],
+                        right,
+                        targets[own_target(t)],
+                        width,
+                        degree,
+                    )
 
     @rawkernel(THREADS)
     def dense_sums(
@@ -151,8 +165,11 @@ def kernels_for(function: str | None, power: int, dtype: Any) -> tuple[Kernel, K
                 compare_tile(left, sources + first, n_listed - first, right, targets, width, first > 0, totals)
                 for s in jit.range(OWN_SOURCES, unroll=True):
                     if first + own_source(s) < n_listed:
+                        source = sources[first + own_source(s)]
                         for t in jit.range(OWN_TARGETS, unroll=True):
-                            of_run[t] += kept[first + own_source(s)] * entry(totals[s * OWN_TARGETS + t], degree)
+                            of_run[t] += kept[first + own_source(s)] * entry_of(
+                                totals[s * OWN_TARGETS + t], left, source, right, targets[own_target(t)], width, degree
+                            )
             for t in jit.range(OWN_TARGETS, unroll=True):  # The two halves of a warp have the same targets.
                 of_run[t] += jit.shfl_xor_sync(ALL_LANES, of_run[t], 16)
                 if (thread_index() & 16) == 0:

@@ -35,11 +35,11 @@ class CudaGatherer:
             kernel, tile = stored_entries.kernels_for(left.dtype.type)[is_sum], (1, THREADS if is_sum else n_targets)
             data = left, left.shape[1]
         elif isinstance(left, SparseRows):
-            kernel = sparse_entries.kernel_for(formula.function, formula.power, left.on_device[0].dtype.type, is_sum)
+            kernel = sparse_entries.kernel_for(formula.function, formula.distance, left.on_device[0].dtype.type, is_sum)
             tile, results = (sparse_entries.SOURCES, sparse_entries.TARGETS), (results[0], out)
             data = *left.on_device, *right.on_device, formula.degree
         else:
-            kernel = dense_entries.kernels_for(formula.function, formula.power, left.dtype.type)[is_sum]
+            kernel = dense_entries.kernels_for(formula.function, formula.distance, left.dtype.type)[is_sum]
             tile = dense_entries.SOURCES, dense_entries.TARGETS
             data = cupy.ascontiguousarray(left), cupy.ascontiguousarray(right), left.shape[-1], formula.degree
         n_blocks = len(out) * (1 if is_sum else -(-n_sources // tile[0])) * -(-n_targets // max(tile[1], 1))

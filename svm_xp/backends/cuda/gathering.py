@@ -9,6 +9,7 @@ from cupyx import jit
 
 from svm_xp.backends.cuda.collectives import count_before
 from svm_xp.backends.cuda.compiler import WARP, ballot, count_ones, rawkernel_helper, thread_index
+from svm_xp.backends.formula import Distance
 
 THREADS = 256
 RUN = 1024  # So many sources are listed at a time, and summed in the entries' own precision.
@@ -46,22 +47,31 @@ def list_sources(
 
 
 @cache
-def formula_parts(function: str | None, power: int, dtype: Any) -> tuple[Any, Any]:
-    """A `Formula` as two helpers: what one feature adds to a comparison, and the entry for the total."""
-    ufunc, factor = getattr(cupy, function or "positive"), dtype(-1 / power if power else 1)
+def formula_parts(function: str | None, distance: Distance | None, dtype: Any) -> tuple[Any, Any]:
+    """A `Formula` as two helpers: what one feature adds to a comparison, and the entry for the total.
+
+    The second is also given the sum of the two points' offsets.
+    """
+    ufunc = cupy.positive if function in (None, "tanimoto") else getattr(cupy, function)
+    power, is_chi2 = distance.power if distance else 0, distance is Distance.CHI2
+    factor, tiny = dtype(-1 / power if power else 1), np.finfo(dtype).smallest_normal
 
     @rawkernel_helper
     def term(left: Any, right: Any) -> Any:
         if power == 0:
             return left * right
         difference = left - right
+        if is_chi2:
+            return difference / (left + right + tiny) * difference
         if power == 1:
             return cupy.abs(difference)
         return difference * difference
 
     @rawkernel_helper
-    def entry(total: Any, degree: Any) -> Any:
-        if function == "pow":
+    def entry(total: Any, offsets: Any, degree: Any) -> Any:
+        if function == "tanimoto":
+            return (tiny - offsets + total) / (tiny - offsets - total)
+        elif function == "pow":
             return ufunc(factor * total, dtype(degree))
         else:  # Without this, `cupyx.jit` would translate the next line for "pow" too.
             return ufunc(factor * total)

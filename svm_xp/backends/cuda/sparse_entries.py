@@ -13,6 +13,7 @@ from cupyx import jit
 from svm_xp.backends.cuda.collectives import add, over_lanes
 from svm_xp.backends.cuda.compiler import Kernel, quotient, rawkernel, rawkernel_helper, thread_index
 from svm_xp.backends.cuda.gathering import THREADS, formula_parts, row_at
+from svm_xp.backends.formula import Distance
 
 LANES = 8
 TARGETS, SOURCES = THREADS // LANES, 64  # Of a block. For sums it takes all the sources.
@@ -33,8 +34,9 @@ def find(columns: Any, start: Any, stop: Any, column: Any) -> Any:
 
 
 @cache
-def kernel_for(function: str | None, power: int, dtype: Any, is_sum: bool) -> Kernel:
-    term, entry = formula_parts(function, power, dtype)
+def kernel_for(function: str | None, distance: Distance | None, dtype: Any, is_sum: bool) -> Kernel:
+    term, entry = formula_parts(function, distance, dtype)
+    is_distance = distance is not None
 
     @rawkernel(THREADS)
     def sparse_entries(
@@ -79,17 +81,18 @@ def kernel_for(function: str | None, power: int, dtype: Any, is_sum: bool) -> Ke
             i = row_at(source_table, source_stride, problem, s)
             start_i = left_starts[i]
             stop_i = left_starts[i + 1]
+            offsets = left_offsets[i] + right_offsets[j]
             total = dtype(0)
             for place in range(start_j + lane, stop_j, LANES):
                 match = find(left_columns, start_i, stop_i, right_columns[place])
                 total += term(left[match] if match >= 0 else dtype(0), right[place])
-            if power:  # A distance also counts the features that only the source has.
+            if is_distance:  # A distance also counts the features that only the source has.
                 for place in range(start_i + lane, stop_i, LANES):
                     if find(right_columns, start_j, stop_j, left_columns[place]) < 0:
                         total += term(left[place], dtype(0))
             elif lane == 0:
-                total += left_offsets[i] + right_offsets[j]
-            value = entry(lane_sum(total), degree)
+                total += offsets
+            value = entry(lane_sum(total), offsets, degree)
             if is_sum:
                 weighted += weights[problem * n_sources + s] * value
             elif writes:

@@ -9,6 +9,7 @@ import numpy as np
 
 from svm_xp.backends import costs
 from svm_xp.backends.cpu import CpuBackend
+from svm_xp.backends.formula import Distance
 from svm_xp.backends.portable.backend import Array
 from svm_xp.backends.portable.smo import Blocks, curvature_floors
 from svm_xp.backends.sparse_rows import SparseRows
@@ -17,6 +18,7 @@ from svm_xp.backends.sparse_rows import SparseRows
 class CompiledCpuBackend(CpuBackend):
     costs = costs.NUMBA
     fused_shape = 64, 512  # Beyond, BLAS is quicker, or a panel of targets outgrows the CPU's caches.
+    bit_nanoseconds = 0.001
 
     @cached_property
     def loops(self) -> Any:
@@ -34,6 +36,11 @@ class CompiledCpuBackend(CpuBackend):
         multiply = super().integer_products_into if is_tiny else self.loops.integer_products_into
         multiply(left, left_terms, right, right_terms, out)
 
+    def bit_products_into(
+        self, left: Array, left_offsets: Array, right: Array, right_offsets: Array, out: Array
+    ) -> None:
+        self.loops.bit_products_into(left, left_offsets, right, right_offsets, out)
+
     def apply(self, name: str, tile: Array) -> None:
         if name == "exp":
             self.loops.exp_in_place(tile.reshape(-1, copy=False))
@@ -43,16 +50,28 @@ class CompiledCpuBackend(CpuBackend):
     def power(self, tile: Array, degree: int) -> None:
         self.loops.power_in_place(tile.reshape(-1, copy=False), degree)
 
+    def tanimoto(self, tile: Array, left_offsets: Array, right_offsets: Array) -> None:
+        for block in np.ndindex(tile.shape[:-2]):
+            offsets = np.ascontiguousarray(left_offsets[block]), np.ascontiguousarray(right_offsets[block])
+            self.loops.tanimoto_in_place(tile[block], *offsets)
+
     def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
         rows = np.arange(len(table)) if rows is None else rows
         self.loops.add_weighted_rows(np.ascontiguousarray(weights), table, rows, out)
 
-    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
-        self.loops.distances_into(np.ascontiguousarray(left), np.ascontiguousarray(right), power == 2, out)
+    def distances_into(self, left: Array, right: Array, distance: Distance, out: Array) -> None:
+        sides = np.ascontiguousarray(left), np.ascontiguousarray(right)
+        self.loops.distances_into(*sides, distance is Distance.SQUARED, distance is Distance.CHI2, out)
 
     def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
+        self._compare_sparse(left, right, out, is_overlap=False)
+
+    def sparse_overlap_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
+        self._compare_sparse(left, right, out, is_overlap=True)
+
+    def _compare_sparse(self, left: SparseRows, right: SparseRows, out: Array, *, is_overlap: bool) -> None:
         parts = [(m.data, m.indices, m.indptr, offsets, rows) for m, offsets, rows, _ in (left, right)]
-        self.loops.sparse_product_into(*parts, max(left.matrix.shape[1], right.matrix.shape[1]), out)
+        self.loops.sparse_product_into(*parts, max(left.matrix.shape[1], right.matrix.shape[1]), is_overlap, out)
 
     def fused_sums(self, targets: Any, sources: Any, weights: Array, degree: int | None, negligible: float) -> Array:
         (left, n_columns), (right, _) = self._as_rows(sources), self._as_rows(targets)

@@ -80,3 +80,13 @@ def power_in_place(values: Any, degree: int) -> None:
     squares = np.empty(1024, values.dtype)  # Runs this short stay in the fastest cache.
     for start in range(0, values.size, squares.size):
         raise_to(values[start : start + squares.size], degree, squares)
+
+
+@loop
+def tanimoto_in_place(tile: Any, left_offsets: Any, right_offsets: Any) -> None:
+    tiny = np.finfo(tile.dtype).tiny
+    for i in range(len(tile)):
+        own_half, row = tiny - left_offsets[i], tile[i]
+        for j in range(row.size):
+            halves = own_half - right_offsets[j]
+            row[j] = (halves + row[j]) / (halves - row[j])

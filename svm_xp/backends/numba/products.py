@@ -1,10 +1,11 @@
-"""Products that BLAS does not offer: over scattered rows, and over differences."""
+"""Products that BLAS does not offer: over scattered rows, over differences, and over bits."""
 
 from typing import Any
 
 import numpy as np
 
-from svm_xp.backends.numba.compiler import helper, loop
+from svm_xp.backends.numba.compiler import helper, like, loop
+from svm_xp.backends.numba.vectors import VECTOR_BYTES, add_shared_bits, load, store
 
 # Rows summed in registers before the result goes back to memory.
 GROUP = 8
@@ -48,7 +49,8 @@ def add_weighted_rows(weights: Any, table: Any, rows: Any, out: Any) -> None:
 
 
 @loop
-def distances_into(left: Any, right: Any, squared: bool, out: Any) -> None:
+def distances_into(left: Any, right: Any, is_squared: bool, is_chi2: bool, out: Any) -> None:
+    tiny = np.finfo(out.dtype).tiny
     panel = np.empty((right.shape[1], min(PANEL, len(right))), out.dtype)
     for start in range(0, len(right), PANEL):
         width = min(PANEL, len(right) - start)
@@ -62,4 +64,26 @@ def distances_into(left: Any, right: Any, squared: bool, out: Any) -> None:
                 value = left[i, feature]
                 for t in range(width):
                     difference = value - panel[feature, t]
-                    sums[t] += difference * difference if squared else abs(difference)
+                    if is_chi2:
+                        sums[t] += difference / (value + tiny + panel[feature, t]) * difference
+                    else:
+                        sums[t] += difference * difference if is_squared else abs(difference)
+
+
+@loop
+def bit_products_into(left: Any, left_offsets: Any, right: Any, right_offsets: Any, out: Any) -> None:
+    """The right rows are laid out a panel at a time, one in each lane of a vector. The panel ends with zeros."""
+    n_words, width = left.shape[1], VECTOR_BYTES // left.itemsize
+    panel, counts = np.zeros((n_words + 1) * width, left.dtype), np.empty(width, left.dtype)
+    for first in range(0, len(right), width):
+        offsets = right_offsets[first : first + width]
+        for t in range(offsets.size):
+            for word in range(n_words):
+                panel[word * width + t] = right[first + t, word]
+        for i in range(len(left)):
+            total, row = load(panel, n_words * width), out[i, first : first + width]
+            for word in range(n_words):
+                total = add_shared_bits(total, left[i, word], load(panel, word * width))
+            store(counts, 0, total)
+            for t in range(offsets.size):
+                row[t] = like(np.int32(counts[t]), offsets[t]) + (left_offsets[i] + offsets[t])

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from svm_xp.backends.numba.compiler import helper, loop
-from svm_xp.backends.numba.vectors import VECTOR_BYTES, add_scaled, load, store
+from svm_xp.backends.numba.compiler import helper, like, loop
+from svm_xp.backends.numba.vectors import VECTOR_BYTES, add_scaled, add_shares, load, store
 
 COMMON_SHARE = 1 / 32  # Of the rows: from here on, a column is faster dense.
 # A panel's first two columns bring in the offsets. The next takes entries that have no column, and
@@ -19,8 +19,11 @@ SPARE = 2
 
 
 @loop
-def sparse_product_into(left: Any, right: Any, n_columns: int, out: Any) -> None:
-    """Each side is the values, columns, row starts and row offsets of a CSR matrix, and rows of it."""
+def sparse_product_into(left: Any, right: Any, n_columns: int, is_overlap: bool, out: Any) -> None:
+    """Each side is the values, columns, row starts and row offsets of a CSR matrix, and rows of it.
+
+    An overlap has `4 x y / (x + y)` in place of each `x y`.
+    """
     _, _, starts, _offsets, rows = left
     n_entries = 0
     for row in rows:
@@ -37,8 +40,8 @@ def sparse_product_into(left: Any, right: Any, n_columns: int, out: Any) -> None
     panel, sums = (np.empty((SPARE + 1 + n_common) * width, out.dtype), np.zeros((rows.size + 1) * width, out.dtype))
     for first in range(0, out.shape[1], width):
         count = min(width, out.shape[1] - first)
-        _spread_right(right, first, count, places, rare, panel, sums, width)
-        _sum_common(common, panel, sums, out, first, count, width)
+        _spread_right(right, first, count, places, rare, panel, sums, width, is_overlap)
+        _sum_common(common, panel, sums, out, first, count, width, is_overlap)
 
 
 @helper
@@ -88,12 +91,13 @@ def _index_left(left: Any, places: Any, common: Any, rare: Any, width: int) -> N
 
 @helper
 def _spread_right(
-    right: Any, first: int, count: int, places: Any, rare: Any, panel: Any, sums: Any, width: int
+    right: Any, first: int, count: int, places: Any, rare: Any, panel: Any, sums: Any, width: int, is_overlap: bool
 ) -> None:
     """Lay out the panel's common entries, and add the products of its rare ones to `sums`."""
     values, columns, starts, offsets, rows = right
     rare_starts, in_sums, rare_values = rare
     unsigned = np.uint64  # Spares Numba's check for a negative index.
+    tiny, four = np.finfo(panel.dtype).tiny, like(4, panel[0])
     for at in range(panel.size):
         panel[at] = 0
     for t in range(count):
@@ -104,17 +108,27 @@ def _spread_right(
             panel[unsigned(t + max(-place, SPARE) * width)] = value
             if place > 0:
                 for entry in range(unsigned(rare_starts[place]), unsigned(rare_starts[place + 1])):
-                    sums[unsigned(in_sums[entry] + t)] += value * rare_values[entry]
+                    other, in_sum = rare_values[entry], unsigned(in_sums[entry] + t)
+                    if is_overlap:
+                        sums[in_sum] += value / (value + tiny + other) * (four * other)
+                    else:
+                        sums[in_sum] += value * other
 
 
 @helper
-def _sum_common(common: Any, panel: Any, sums: Any, out: Any, first: int, count: int, width: int) -> None:
+def _sum_common(
+    common: Any, panel: Any, sums: Any, out: Any, first: int, count: int, width: int, is_overlap: bool
+) -> None:
     """Write the panel's columns of `out`, and clear `sums` from its last row, which stays zero."""
     starts, in_panel, values = common
+    tiny = np.finfo(panel.dtype).tiny
     for i in range(len(out)):
-        total = load(sums, i * width)
-        for at in range(np.uint64(starts[i]), np.uint64(starts[i + 1])):
+        total, stop = load(sums, i * width), np.uint64(starts[i + 1])
+        products_stop = np.uint64(starts[i] + SPARE) if is_overlap else stop  # The offsets are always products.
+        for at in range(np.uint64(starts[i]), products_stop):
             total = add_scaled(total, values[at], load(panel, in_panel[at]))
+        for at in range(products_stop, stop):
+            total = add_shares(total, 4 * values[at], values[at] + tiny, load(panel, in_panel[at]))
         if count == width:
             store(out, i * out.shape[1] + first, total)
         else:

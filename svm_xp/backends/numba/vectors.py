@@ -1,4 +1,4 @@
-"""A run of floats that stays in registers across a loop, which LLVM does not arrange by itself.
+"""A run of numbers that stays in registers across a loop, which LLVM does not arrange by itself.
 
 LLVM splits it over whichever vector registers the processor has.
 """
@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 VECTOR_BYTES = 256  # Eight AVX2 registers: enough independent sums to keep the processor busy.
@@ -56,11 +57,14 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, types.intp, vector), build
 
 
-def _times(builder: Any, weight: Any, vector: Any) -> Any:
+def _in_each_lane(builder: Any, value: Any, vector: Any) -> Any:
     blank, index = ir.Constant(vector.type, ir.Undefined), ir.IntType(32)
-    first = builder.insert_element(blank, weight, index(0))
-    weights = builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(index, vector.type.count), None))
-    return builder.fmul(weights, vector, flags=["contract"])
+    first = builder.insert_element(blank, value, index(0))
+    return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(index, vector.type.count), None))
+
+
+def _times(builder: Any, weight: Any, vector: Any) -> Any:
+    return builder.fmul(_in_each_lane(builder, weight, vector), vector, flags=["contract"])
 
 
 @intrinsic
@@ -74,5 +78,30 @@ def add_scaled(_: Any, total: Any, weight: Any, vector: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fadd(arguments[0], _times(builder, *arguments[1:]), flags=["contract"])
+
+    return total(total, total.dtype, vector), build
+
+
+@intrinsic
+def add_shares(_: Any, total: Any, weight: Any, rest: Any, vector: Any) -> Any:
+    """`total + weight * vector / (vector + rest)`."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total, weight, rest, vector = arguments
+        shares = builder.fdiv(vector, builder.fadd(vector, _in_each_lane(builder, rest, vector)))
+        return builder.fadd(total, _times(builder, weight, shares), flags=["contract"])
+
+    return total(total, total.dtype, total.dtype, vector), build
+
+
+@intrinsic
+def add_shared_bits(_: Any, total: Any, word: Any, vector: Any) -> Any:
+    """`total` plus the number of bits in `word & vector`."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        totals, words = arguments[0], _in_each_lane(builder, *arguments[1:])
+        name = f"llvm.ctpop.v{total.lanes}i{total.dtype.bitwidth}"
+        count = cgutils.get_or_insert_function(builder.module, ir.FunctionType(totals.type, [totals.type]), name)
+        return builder.add(totals, builder.call(count, [builder.and_(words, arguments[2])]))
 
     return total(total, total.dtype, vector), build

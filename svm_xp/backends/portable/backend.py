@@ -1,15 +1,17 @@
 """What the Array API lacks, and the primitives that other backends compile."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
+from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar, cast
 
 import array_api_compat as compat
 import numpy as np
 
 from svm_xp.backends import costs
-from svm_xp.backends.formula import Gatherer
+from svm_xp.backends.formula import Distance, Gatherer
 from svm_xp.backends.portable.smo import Blocks
 from svm_xp.backends.portable.smo import smo as portable_smo
 from svm_xp.backends.sparse_rows import SparseRows
@@ -23,6 +25,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+CACHED_ENTRIES = 2**16  # Temporaries of this size stay in a CPU's cache.
 PROBE_SIZE = 64  # A matrix product this large is sent to tensor cores, where those are allowed.
 
 
@@ -63,6 +66,7 @@ class Backend:
 
     costs = costs.PORTABLE
     fused_shape = 0, 0  # The most non-zeros in a row, and the most columns, for `fused_sums`.
+    bit_nanoseconds = math.inf  # The modelled cost of each feature in `bit_products_into`.
     gatherer: Gatherer | None = None
     tiles_of_blocks = 1  # The most memory for the blocks that one call of `smo` solves.
     has_own_memory = False  # Whether arrays are in a device's memory, apart from the host's.
@@ -263,6 +267,14 @@ class Backend:
         products = xp.astype(left, out.dtype) @ xp.astype(right, out.dtype).T
         out[...] = products * (left_terms[:, :1] * right_terms[:, 0]) + (left_terms[:, 1:] + right_terms[:, 1])
 
+    def bit_products_into(
+        self, left: HostArray, left_offsets: HostArray, right: HostArray, right_offsets: HostArray, out: Array
+    ) -> None:
+        """For rows of 64-bit words: how many bits are set in both, plus the rows' offsets."""
+        for rows in spans(len(left), CACHED_ENTRIES // right.size):
+            shared = np.bitwise_count(left[rows, None] & right).sum(axis=2, dtype=np.int32)
+            out[rows, :] = self.array(shared + left_offsets[rows, None] + right_offsets, out.dtype)
+
     def apply(self, name: str, tile: Array) -> None:
         """Replace each entry by the Array API's elementwise function `name` of it."""
         tile[...] = getattr(self.xp, name)(tile)
@@ -270,18 +282,27 @@ class Backend:
     def power(self, tile: Array, degree: int) -> None:
         tile[...] = tile**degree
 
+    def tanimoto(self, tile: Array, left_offsets: Array, right_offsets: Array) -> None:
+        """Turn `x @ y + u + v`, for the offsets `-|x|^2 / 2` and `-|y|^2 / 2`, into `x @ y / (|x|^2 + |y|^2 - x @ y)`.
+
+        The least float is added above and below, so that two rows of zeros give 1.
+        """
+        halves = (
+            float(self.xp.finfo(tile.dtype).smallest_normal) - left_offsets[..., None] - right_offsets[..., None, :]
+        )
+        tile[...] = (halves + tile) / (halves - tile)
+
     def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
         """`out += weights @ table[rows]`, where `rows=None` means all of them."""
         for some in spans(weights.shape[1], self.tile_entries // table.shape[1]):  # Chosen rows are copied.
             tile = table[some, :] if rows is None else self.take(table, rows[some])
             out += self.xp.astype(weights[:, some] @ tile, out.dtype)
 
-    def distances_into(self, left: Array, right: Array, power: int, out: Array) -> None:
-        """`out[i, j] = sum(|left[i] - right[j]| ** power)`, from the differences themselves."""
+    def distances_into(self, left: Array, right: Array, distance: Distance, out: Array) -> None:
+        """Between each left row and each right one, from the differences themselves."""
         out[...] = 0
         for feature in range(left.shape[1]):
-            differences = left[:, feature][:, None] - right[:, feature]
-            out += differences * differences if power == 2 else self.xp.abs(differences)
+            out += distance.terms(left[:, feature][:, None], right[:, feature], self.xp)
 
     def sparse_product_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
         """`out[i, j] = left[i] @ right[j] + left.offsets[i] + right.offsets[j]`."""
@@ -289,6 +310,16 @@ class Backend:
         out += self.array(right.own_offsets(), out.dtype)
         for left_part, right_part in left.shared_columns(right, self.tile_entries):
             out += self.densify(left_part, out.dtype) @ self.densify(right_part, out.dtype).T
+
+    def sparse_overlap_into(self, left: SparseRows, right: SparseRows, out: Array) -> None:
+        """`sparse_product_into` with `4 x y / (x + y)` in place of each `x y`, for values of at least zero."""
+        own, by_column = left.own_matrix(), right.own_matrix().tocsc()
+        sums, tiny = left.own_offsets()[:, None] + right.own_offsets(), np.finfo(own.dtype).smallest_normal
+        for row, (start, stop) in enumerate(pairwise(own.indptr)):
+            met = by_column[:, own.indices[start:stop]]
+            x, y = own.data[start:stop].repeat(np.diff(met.indptr)), met.data
+            sums[row] += np.bincount(met.indices, y / (x + y + tiny) * (4 * x), sums.shape[1])
+        out[...] = self.array(sums, out.dtype)
 
     def fused_sums(self, targets: Any, sources: Any, weights: Array, degree: int | None, negligible: float) -> Array:
         """`weights @ f(sources @ targets.T)` for packed points, where `f` is the power `degree` or else `exp`.
