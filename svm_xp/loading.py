@@ -1,6 +1,5 @@
 """Open a saved model."""
 
-import os
 from typing import Any
 
 from svm_xp.estimators.classifiers import SVC, NuSVC
@@ -9,18 +8,19 @@ from svm_xp.estimators.regressors import SVR, NuSVR
 from svm_xp.search.estimators import SVCCV, SVRCV
 from svm_xp.storage import archive
 from svm_xp.storage.archive import ModelFileError
+from svm_xp.storage.files import PathOrFile
 from svm_xp.storage.storable import check_format
 
 ESTIMATORS: dict[str, Any] = {cls.__name__: cls for cls in (SVC, NuSVC, SVR, NuSVR, OneClassSVM, SVCCV, SVRCV)}
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: PathOrFile) -> Any:
     """Read a model that `save` wrote. Nothing in the file is run as code.
 
     Parameters
     ----------
-    path : str or path-like
-        The `.npz` file.
+    path : str, path-like or binary file
+        The `.npz` file. An open file is read from where it stands to its end, and left open.
 
     Returns
     -------
@@ -42,6 +42,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             raise
         except Exception as error:
             raise ModelFileError(
-                f"{path} is inconsistent: a part is missing or malformed ({error!r}). Save it again from its source."
+                f"{archive.name_of(path)} is inconsistent: a part is missing or malformed ({error!r}). Save it again "
+                "from its source."
             ) from error
     return estimator

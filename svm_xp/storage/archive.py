@@ -1,21 +1,21 @@
 """Nested plain data in one `.npz` file: a JSON header, and the arrays that it refers to."""
 
 import inspect
+import io
 import json
 import math
 import os
-import shutil
-import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 from sklearn import model_selection
+
+from svm_xp.storage.files import PathOrFile, replacing
 
 HEADER = "svm_xp"
 # `write` does not compress. A file that was compressed afterwards may take this much memory, given its size.
@@ -26,29 +26,43 @@ class ModelFileError(ValueError):
     """A stored model that cannot be opened."""
 
 
-def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
-    """Write beside `path`, then rename: whatever goes wrong, the old file or the new one is whole."""
+def write(target: PathOrFile, state: dict[str, Any]) -> None:
     arrays: dict[str, Any] = {}
     header = json.dumps(_encode(state, "", arrays), allow_nan=False)
     arrays[HEADER] = np.frombuffer(header.encode(), np.uint8)
-    path = Path(path).resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    if isinstance(target, str | os.PathLike):
+        with replacing(target) as file:
+            np.savez(file, **arrays)
+    else:
+        np.savez(copy := io.BytesIO(), **arrays)  # Writing a zip seeks backwards, which many streams cannot.
+        _binary(target, "write").write(copy.getvalue())
+
+
+def name_of(source: PathOrFile) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else str(getattr(source, "name", "The file"))
+
+
+def _binary(file: Any, method: str) -> IO[bytes]:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise TypeError(
+            f"path is a {type(file).__name__}. Give a path, or a binary file such as open(name, '{method[0]}b') or "
+            "an io.BytesIO."
+        )
+    return file
+
+
+def _rest_of(file: Any) -> IO[bytes]:
+    """A copy, since a zip is read from its end, and a stream from a pipe or a network cannot seek."""
+    if not (content := _binary(file, "read").read()):
+        raise ModelFileError(f"{name_of(file)} is empty or at its end. After saving to it, call seek(0) first.")
+    return io.BytesIO(content)
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Callable[[str], Any]]]:
+def opened(source: PathOrFile) -> Iterator[tuple[Any, Callable[[str], Any]]]:
     """The header, not yet decoded, and a function that reads an array by its name."""
-    with open(path, "rb") as file:
+    path, is_path = name_of(source), isinstance(source, str | os.PathLike)
+    with open(path, "rb") if is_path else _rest_of(source) as file:
         members = _Members(file, path) if b"PK\x03\x04".startswith(file.read(4)) else None  # A zip, or its stump.
         if members is None or f"{HEADER}.npy" not in members.zip.namelist():
             raise ModelFileError(
@@ -62,7 +76,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Callable[[str], 
 class _Members:
     """The arrays of an archive. None is read before it is asked for, or believed before its checksum has passed."""
 
-    def __init__(self, file: BinaryIO, path: str | os.PathLike[str]) -> None:
+    def __init__(self, file: IO[bytes], path: str) -> None:
         self.path = path
         self.bytes_left = SPARE_BYTES + MAX_EXPANSION * file.seek(0, os.SEEK_END)
         with self.reporting_damage():

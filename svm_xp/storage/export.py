@@ -1,4 +1,4 @@
-"""Build scikit-learn's estimator from a fitted model. Only this module knows its private attributes."""
+"""To and from scikit-learn's fitted estimators. Only this module knows their private attributes."""
 
 import copy
 from typing import Any
@@ -8,18 +8,23 @@ import scipy.sparse as sp
 from sklearn import svm
 
 from svm_xp.backends import backend_of, to_host
+from svm_xp.estimators.gamma import KERNELS_WITH_GAMMA
 from svm_xp.estimators.parameters import wants_probabilities
 from svm_xp.estimators.validation import on_host
+from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.samples import moved_samples, take_samples
 from svm_xp.problems.model import Model
+from svm_xp.solver import Status
+from svm_xp.storage.libsvm_model import LibsvmModel, no_counterpart, public_name, refuse_unless_expressible
 
 
 def to_sklearn(estimator: Any, model: Model) -> Any:
-    _refuse_what_has_no_counterpart(estimator, model)
+    refuse_unless_expressible(estimator, "scikit-learn")
     kernel, n_classes = model.kernel, model.scheme.n_classes
-    exported = next(getattr(svm, c.__name__) for c in type(estimator).__mro__ if c.__module__ == "svm_xp")()
-    shared = exported.get_params().keys() - {"probability", "cache_size"}
-    exported.set_params(**{name: on_host(getattr(estimator, name)) for name in shared})
+    exported = getattr(svm, public_name(estimator))()
+    has_probabilities = wants_probabilities(estimator) and model.calibration is not None
+    _refuse_what_it_cannot_hold(exported, model, has_probabilities)
+    exported.set_params(**_shared_parameters(estimator, exported), **{"probability": True} if has_probabilities else {})
     exported.set_params(kernel=kernel.name, degree=kernel.degree, coef0=kernel.coef0)
 
     vectors, support, shape = model.support_vectors, model.support, estimator.shape_fit_
@@ -49,9 +54,9 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
         _n_support=np.resize(model.n_support, max(2, n_classes)).astype(np.int32),
         _sparse=sp.issparse(vectors),
         _gamma=kernel.gamma,
-        _probA=np.empty(0),
-        _probB=np.empty(0),
-        _effective_probability=False,
+        _probA=estimator.probA_ if has_probabilities else np.empty(0),
+        _probB=estimator.probB_ if has_probabilities else np.empty(0),
+        _effective_probability=has_probabilities,
     )
     for name in "n_features_in_", "feature_names_in_", "classes_", "class_weight_", "offset_":
         if hasattr(estimator, name):
@@ -59,23 +64,61 @@ def to_sklearn(estimator: Any, model: Model) -> Any:
     return exported
 
 
-def _refuse_what_has_no_counterpart(estimator: Any, model: Model) -> None:
-    if model.kernel.name == "laplacian":
-        reason = "it has no laplacian kernel. Fit with a precomputed or callable kernel instead"
-    elif model.scheme.n_classes > 2 and model.scheme.one_vs_rest:
-        reason = "its SVMs have no multiclass='ovr'. Fit with multiclass='ovo' instead"
-    elif wants_probabilities(estimator):
+def copy_from_sklearn(source: Any, estimator: Any, svm_type: str) -> Any:
+    """Give our new `estimator` the parameters and the fitted model of `source`. They share no array."""
+    labels, support = copy.copy(getattr(source, "classes_", None)), source.support_
+    if labels is not None and len(labels) != len(source.n_support_):
+        raise ValueError(
+            f"estimator has {len(labels)} classes but machines for {len(source.n_support_)}, since the others had no "
+            "weight, so scikit-learn mislabels its predictions. Fit it again without those classes."
+        )
+    estimator.set_params(**_shared_parameters(source, estimator))
+    if callable(source.kernel):
+        vectors = take_samples(source._BaseLibSVM__Xfit, support)
+    else:
+        vectors = None if source.kernel == "precomputed" else source.support_vectors_.copy()
+        vectors = sp.csr_array(vectors) if sp.issparse(vectors) else vectors
+    coefficients = source._dual_coef_.toarray() if sp.issparse(source._dual_coef_) else source._dual_coef_
+    gamma = float(source._gamma) if source.kernel in KERNELS_WITH_GAMMA else 0.0
+    kernel = KernelSpec(source.kernel, gamma, source.degree, source.coef0)
+    sigmoids: tuple[Any, ...] = ()
+    if labels is not None and len(getattr(source, "_probA", ())):
+        sigmoids = source._probA, source._probB
+        estimator.set_params(probability=wants_probabilities(source))
+    rho = -source._intercept_
+    model = LibsvmModel(svm_type, kernel, labels, source.n_support_, support, vectors, coefficients, rho, *sigmoids)
+    return model.load_into(
+        estimator,
+        source.shape_fit_,
+        feature_names=copy.copy(getattr(source, "feature_names_in_", None)),
+        class_weight=None if labels is None else source.class_weight_.copy(),
+        steps=np.array(source.n_iter_, np.int64, ndmin=1),
+        status=np.full(len(rho), Status.MAX_ITER if source.fit_status_ else Status.CONVERGED, np.int64),
+    )
+
+
+def _shared_parameters(source: Any, target: Any) -> dict[str, Any]:
+    """Those that mean the same in both libraries."""
+    names = (source.get_params(deep=False).keys() & target.get_params(deep=False).keys()) - {
+        "probability",
+        "cache_size",
+    }
+    return {name: on_host(getattr(source, name)) for name in names}
+
+
+def _refuse_what_it_cannot_hold(exported: Any, model: Model, has_probabilities: bool) -> None:
+    if has_probabilities and "probability" not in exported.get_params():
         reason = (
-            "its probabilities would differ from those of probability=True. Call set_params(probability=False) "
-            "first, which needs no refit and keeps the predictions"
+            "this release of it has no probability=True. Call set_params(probability=False) first, which needs no "
+            "refit and keeps the predictions"
         )
     elif sp.issparse(model.support_vectors) and not model.support.size:
         reason = "it cannot hold a sparse model without support vectors. This model is the constant intercept_"
     else:
         return
-    raise ValueError(f"This model has no counterpart in scikit-learn: {reason}.")
+    raise no_counterpart("scikit-learn", reason)
 
 
 def _libsvm_csr(matrix: Any) -> Any:
     indices, starts = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
-    return sp.csr_matrix((matrix.data.copy(), indices, starts), matrix.shape)
+    return sp.csr_array((matrix.data.copy(), indices, starts), matrix.shape)

@@ -1,6 +1,5 @@
 """One versioned state of plain data, behind both `save` and pickle."""
 
-import os
 from abc import abstractmethod
 from typing import Any
 
@@ -9,6 +8,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from svm_xp.estimators.validation import on_host
 from svm_xp.storage import archive
+from svm_xp.storage.exportable import Exportable
+from svm_xp.storage.files import PathOrFile
+from svm_xp.storage.libsvm_model import public_name
 
 FORMAT = 2
 # The attributes that `_restore` sets again.
@@ -19,16 +21,17 @@ LEARNT = frozenset(
 )
 
 
-class Storable:
+class Storable(Exportable):
     """It comes before `BaseEstimator` among the bases, whose pickling it replaces."""
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathOrFile) -> None:
         """Write the fitted model to one `.npz` file, which `svm_xp.load` reads without pickle.
 
         Parameters
         ----------
-        path : str or path-like
-            Used as given. A file that is already there is replaced only once the new one is whole.
+        path : str, path-like or binary file
+            Used as given. A file that is already there is replaced only once the new one is whole. An open
+            file is left open.
 
         Raises
         ------
@@ -57,8 +60,7 @@ class Storable:
         # Whatever else was set on the object, such as metadata requests, goes along in a pickle.
         learnt = LEARNT if fitted is not None else ()
         other = {name: value for name, value in vars(self).items() if name not in params and name not in learnt}
-        name = next(cls.__name__ for cls in type(self).__mro__ if cls.__module__ == "svm_xp")
-        return {"format": FORMAT, "estimator": name, "params": params, "fitted": fitted, "other": other}
+        return {"format": FORMAT, "estimator": public_name(self), "params": params, "fitted": fitted, "other": other}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state)

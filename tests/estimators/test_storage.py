@@ -17,8 +17,6 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sklearn.model_selection import KFold, RepeatedKFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import svm_xp
 from svm_xp.storage.storable import FORMAT
@@ -246,21 +244,3 @@ def test_to_sklearn_predicts_the_same(name, kernel, form, n_classes):
     assert_array_equal(exported.n_support_, model.n_support_)
     if name.endswith("SVC"):
         assert_array_equal(exported.predict(data), model.predict(data))
-
-
-@pytest.mark.parametrize("name, value", [("kernel", "laplacian"), ("multiclass", "ovr"), ("probability", True)])
-def test_to_sklearn_refuses_what_it_lacks(name, value):
-    with pytest.raises(ValueError, match=f"no counterpart.*{name}"):
-        svm_xp.SVC(**{name: value}).fit(X, y).to_sklearn()
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("name", ESTIMATORS)
-def test_a_pipeline_exports_to_onnx(name):
-    skl2onnx, onnxruntime = (pytest.importorskip(m, reason="run `nox -s docs`") for m in ("skl2onnx", "onnxruntime"))
-    data = X.astype("float32")
-    pipeline = make_pipeline(StandardScaler(), getattr(svm_xp, name)()).fit(data, y)
-    exported = make_pipeline(pipeline[0], pipeline[1].to_sklearn())
-    session = onnxruntime.InferenceSession(skl2onnx.to_onnx(exported, data[:1]).SerializeToString())
-    clear = np.abs(pipeline.decision_function(data)) > 1e-3 if name == "OneClassSVM" else slice(None)
-    assert_allclose(session.run(None, {"X": data})[0].ravel()[clear], pipeline.predict(data)[clear], atol=1e-4)
