@@ -180,8 +180,11 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         self._classes = np.concatenate(classes)  # Of one column after another.
         scheme = scheme_for(map(len, classes), one_vs_rest=self.multiclass == "ovr")
         n_classes = max(map(len, classes))
-        # The table of coefficients, its copies while it is gathered, and a linear model's vectors.
-        needed = 8 * (3 * scheme.n_slots * shape[0] + scheme.n_machines * shape[-1] * (self.kernel == "linear"))
+        # The coefficients and their copies, each column's labels and weights, and a linear model's vectors.
+        needed = 8 * (
+            (3 * scheme.n_slots + 5 * len(columns)) * shape[0]
+            + scheme.n_machines * shape[-1] * (self.kernel == "linear")
+        )
         too_many_pairs = not scheme.one_vs_rest and n_classes > MAX_PAIRWISE_CLASSES
         if too_many_pairs or (len(self._classes) > 100 and needed > memory.available_bytes()):
             raise ValueError(
@@ -189,7 +192,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
                 f"{needed / 2**30:.3g} GB, and multiclass='ovo' takes at most {MAX_PAIRWISE_CLASSES} classes. Was "
                 f"regression (SVR) meant? If not, merge rare classes{', or fit fewer columns' * (len(columns) > 1)}."
             )
-        return np.array(labels).T.reshape(checked.shape), np.zeros(checked.shape, np.int8), scheme
+        return np.array(labels, np.int32).T.reshape(checked.shape), np.zeros(checked.shape, np.int8), scheme
 
     def _weighted(self, data: Data) -> Data:
         labels, spans = data.by_column(data.labels), data.scheme.class_spans

@@ -25,6 +25,7 @@ ORDERED_ROWS = 2**15  # Rows to predict are ordered by place so many at a time, 
 SAMPLE_ROWS = 16  # On these, float32's modelled errors are put to the test.
 SAMPLE_SAFETY = 2 * SAFETY  # Twice the solver's, since so few rows are seen.
 MAX_QUICK_COLUMNS = 16  # Of y. With more, too many rows would be in doubt in one of them.
+MAX_MACHINES_FOR_OWN_SUMS = 64  # With more, weighing the entries costs most, and BLAS does that best.
 MIN_CLASS_FOR_OWN_SUMS = 128  # With fewer support vectors in a class, tiles that span classes are quicker.
 
 
@@ -54,6 +55,8 @@ class Expansion:
     def decisions(self, embedded: Embedding) -> Array:
         kernel, xp, points, vectors = self.kernel, self.kernel.backend.xp, embedded.points, self.embedding.points
         n_classes = len(self.edges) - 1
+        if n_classes == 1 and self.coefficients.shape[0] > MAX_MACHINES_FOR_OWN_SUMS and not self.negligible:
+            return kernel.tiled_sums(points, vectors, self.coefficients).T + self.intercept
         if n_classes == 1:
             return kernel.own_sums(points, vectors, self.coefficients, self.negligible).T + self.intercept
         if kernel.needs_no_entries(points) and len(vectors) >= MIN_CLASS_FOR_OWN_SUMS * n_classes:

@@ -189,7 +189,9 @@ class Trainer:
             if absent.any():
                 machines.rule_out(column, absent)
         bounds, class_of = np.minimum(formulation.bound * weights, LARGEST_BOUND), self.set.class_of
-        support, dual_coef = self.set.split(machines.beta, bounds if len(bounds) == 1 else bounds[scheme.column_of])
+        support, dual_coef = self.set.split(
+            machines.beta, bounds[scheme.column_of] if 1 < len(bounds) < scheme.n_slots else bounds
+        )
         by_class = np.argsort(class_of[support], kind="stable")
         support, dual_coef = support[by_class], np.ascontiguousarray(dual_coef[:, by_class])
         if (machines.divisor != 1).any():

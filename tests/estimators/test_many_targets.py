@@ -135,6 +135,22 @@ def test_columns_beyond_the_budget_are_solved_in_parts_on_one_matrix(monkeypatch
 
 
 @cpu_only
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("estimator", [SVC(probability=True, multiclass="ovr"), SVR()], ids=str)
+def test_columns_of_many_rows_are_solved_in_turn(estimator):
+    assert_equals_a_loop(clone(estimator).set_params(tol=TOL), *problem((2, 3), n_rows=520))
+
+
+@cpu_only
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_many_permutations_of_wide_data(kernel):
+    rng = np.random.default_rng(0)
+    X, unseen = rng.normal(size=(2, 24, 100))
+    Y = rng.permuted(np.tile(np.arange(24) % 3, (30, 1)), axis=1).T
+    assert_equals_a_loop(SVC(kernel=kernel, tol=TOL), X, Y, unseen)
+
+
+@cpu_only
 def test_each_column_has_its_own_class_weights():
     X, Y, unseen = problem((2, 2))
     weights = [{0: 5.0}, {1: 0.2}]
