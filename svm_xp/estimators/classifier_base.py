@@ -175,7 +175,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
         checked = validation.checked_y(y, shape[0], self)
-        columns, names = np.atleast_2d(checked.T), getattr(y, "columns", None)
+        columns, names = checked.reshape(len(checked), -1).T, getattr(y, "columns", None)
         classes, labels = zip(*validation.for_each_column(_two_or_more_classes, columns, names=names), strict=True)
         self._classes = np.concatenate(classes)  # Of one column after another.
         scheme = scheme_for(map(len, classes), one_vs_rest=self.multiclass == "ovr")
@@ -211,6 +211,8 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
         factors = validation.for_each_column(factors_of, labels, spans, self._class_weights(len(spans)))
         self.class_weight_ = factors[0] if len(factors) == 1 else factors
+        if self.class_weight is None:
+            return data
         weights = data.weights * np.array([own[column] for own, column in zip(factors, labels, strict=True)])
         return replace(data, weights=weights.T.reshape(data.labels.shape))
 

@@ -12,7 +12,7 @@ from svm_xp.estimators.docstrings import with_shared_docs
 from svm_xp.estimators.parameters import store_parameters
 from svm_xp.problems.formulations import Formulation, OneClass
 from svm_xp.problems.model import Model
-from svm_xp.problems.scheme import Scheme
+from svm_xp.problems.scheme import Scheme, scheme_for
 
 
 @with_shared_docs
@@ -129,7 +129,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         return OneClass(nu=self.nu)
 
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:
-        return np.zeros(shape[0], int), np.zeros(shape[0]), Scheme()
+        return np.zeros(shape[0], int), np.zeros(shape[0]), scheme_for([1])
 
     def _adopt(self, model: Model, home: Backend) -> None:
         super()._adopt(model, home)

@@ -84,9 +84,11 @@ def host_array(values: Any) -> HostArray:
 
 def host_y(y: Any) -> HostArray:
     """`y` as a dense array. A frame whose columns hold different types of number gives numbers, not objects."""
+    if type(y) is np.ndarray:
+        return y
     y = _sparse_on_host(y)
     array = y.toarray() if sp.issparse(y) else host_array(y)
-    if array.dtype == object and hasattr(y, "columns") and array.shape[1] > 1:
+    if array.dtype == object and hasattr(y, "columns") and array.ndim == 2 and array.shape[1] > 1:
         inferred = np.array(array.tolist())
         return inferred if inferred.dtype.kind in "biuf" else array
     return array

@@ -84,7 +84,7 @@ class Calibrator:
         self.spreads[solved.machines[own]] = np.clip(solved.spreads()[own], LEAST_SPREAD, 1)
         decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
         for fold in range(N_FOLDS):
-            weights = solved.at_variables(self.fold_weights, fold)
+            weights = self.fold_weights[fold].take(solved.places)
             self.means[solved.machines[own], fold] = _mean(decisions, weights * used)[own]
 
     def add_group(self, group: ProblemGroup, formulation: Formulation, machines: Machines, tol: float) -> None:
@@ -92,7 +92,7 @@ class Calibrator:
         scores, signs, counts = np.zeros((3, len(group.machines), self.n_layers, group.index_map.n_variables))
         starts, tol = [machines.beta] * N_FOLDS, min(FOLD_TOL_FACTOR * tol, max(MAX_FOLD_TOL, tol))
         for solved in self.trainer.solve(group, [formulation], self.fold_weights, starts, tol, self.spreads):
-            own_counts = solved.at_variables(self.counts, solved.weightings)
+            own_counts = solved.at_variables(self.counts)
             problem, variable = np.nonzero(own_counts * solved.is_own)
             places = solved.members[problem], solved.weightings[problem] % self.n_layers, variable
             decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
@@ -101,7 +101,7 @@ class Calibrator:
             decisions *= np.where(unscaled, solved.divisors / machines.divisor[solved.machines], 1)[:, None]
             # The intercept is arbitrary within a range if no variable is free. So a fold takes the one at which it
             # agrees with the model on average, on the rows that both were trained on.
-            own_mean = _mean(decisions, solved.at_variables(self.fold_weights, solved.weightings) * used)
+            own_mean = _mean(decisions, solved.at_variables(self.fold_weights) * used)
             decisions += (self.means[solved.machines, solved.weightings] - own_mean)[:, None]
             scores[places], counts[places] = decisions[problem, variable], own_counts[problem, variable]
             signs[solved.members] = solved.signs[:, None]

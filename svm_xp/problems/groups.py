@@ -46,9 +46,9 @@ def plan_groups(
     labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget
 ) -> Iterator[ProblemGroup]:
     """`labels` are sorted. A class without rows is in no machine."""
-    starts = np.searchsorted(labels, np.arange(scheme.n_classes + 1))
+    starts = labels.searchsorted(np.arange(scheme.n_classes + 1))
     sizes = starts[1:] - starts[:-1]
-    present = np.flatnonzero(sizes)
+    present = sizes.nonzero()[0]
     if not scheme.is_pairwise:
         index = IndexMap.identity(len(labels), copies)
         machines = present if scheme.n_classes > 2 else np.zeros(1, int)

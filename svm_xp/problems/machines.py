@@ -19,8 +19,8 @@ class Solved(NamedTuple):
     weightings: HostArray
     members: HostArray  # Each machine's place in its group ...
     machines: HostArray  # ... and in the model.
-    columns: HostArray  # Of y.
-    # These four are (problems, variables).
+    # These five are (problems, variables).
+    places: HostArray  # In a flattened table by column of y and row.
     is_own: HostArray  # Whether it is no padding, and of one of the machine's classes.
     rows: HostArray  # Of the training set.
     slots: HostArray
@@ -39,9 +39,9 @@ class Solved(NamedTuple):
         """`K @ beta` at every variable's row, held out or not. It is in the gradient."""
         return self.duals.linear - self.solution.gradient
 
-    def at_variables(self, table: HostArray, weightings: HostArray | int) -> HostArray:
+    def at_variables(self, table: HostArray) -> HostArray:
         """What a `(weightings, columns, rows)` table holds for each variable."""
-        return table[np.reshape(weightings, (-1, 1)), self.columns[:, None], self.rows]
+        return table.reshape(len(table), -1)[self.weightings[:, None], self.places]
 
     def spreads(self) -> HostArray:
         """The standard deviation of `sums` over each problem's training rows."""
@@ -60,9 +60,9 @@ class Machines:
         self.steps, self.status = np.zeros(count, np.int64), np.zeros(count, np.int64)
 
     def store(self, solved: Solved, weighting: int) -> None:
-        own = np.flatnonzero(solved.weightings == weighting)
+        own = (solved.weightings == weighting).nonzero()[0]
         solution, machines = solved.solution, solved.machines[own]
-        problem, variable = np.nonzero(solution.beta[own])
+        problem, variable = solution.beta[own].nonzero()
         used = own[problem], variable
         np.add.at(self.beta, (solved.slots[used], solved.rows[used]), solution.beta[used])
         self.intercept[machines], self.divisor[machines] = solved.intercepts[own], solved.divisors[own]

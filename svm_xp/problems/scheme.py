@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from svm_xp.backends import HostArray
 
 THE_REST = -1  # In place of a class number.
+MAX_KEPT_CLASSES = 32
 
 
 def consecutive(lengths: Iterable[int]) -> list[slice]:
@@ -119,7 +120,7 @@ class ManyColumns(Scheme):
 
     @cached_property
     def columns(self) -> tuple[Scheme, ...]:
-        shared = {count: Scheme(count, self.one_vs_rest) for count in set(self.class_counts)}
+        shared = {count: scheme_for([count], one_vs_rest=self.one_vs_rest) for count in set(self.class_counts)}
         return tuple(shared[count] for count in self.class_counts)
 
     @property
@@ -134,4 +135,12 @@ class ManyColumns(Scheme):
 def scheme_for(class_counts: Iterable[int], *, one_vs_rest: bool = False) -> Scheme:
     """For a y with so many classes in each column."""
     counts = tuple(class_counts)
-    return Scheme(counts[0], one_vs_rest) if len(counts) == 1 else ManyColumns(1, one_vs_rest, counts)
+    if len(counts) > 1:
+        return ManyColumns(1, one_vs_rest, counts)
+    return (_kept_scheme if counts[0] <= MAX_KEPT_CLASSES else Scheme)(counts[0], one_vs_rest)
+
+
+@cache
+def _kept_scheme(n_classes: int, one_vs_rest: bool) -> Scheme:
+    """Its tables are small, and working them out again would slow a tiny fit."""
+    return Scheme(n_classes, one_vs_rest)

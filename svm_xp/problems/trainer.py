@@ -138,14 +138,15 @@ class Trainer:
             )
             machines, last = group.machines[members], None
             columns = self.data.scheme.column_of[machines]
-            labels, targets = (table[columns[:, None], rows] for table in (self.set.labels, self.set.targets))
+            places = columns[:, None] * len(self.set.rows) + rows  # In a table by column and row.
+            labels, targets = self.set.labels.take(places), self.set.targets.take(places)
             signs = np.where(labels == group.positive_class[members, None], 1.0, -1.0)
             if self.kind.variables_per_row == 2:
                 signs[:, size // 2 :] = -1
             is_own = group.own_rows(members, labels)
-            own_weights = weights[weightings[:, None], columns[:, None], rows] * is_own
+            own_weights = weights.reshape(len(weights), -1)[weightings[:, None], places] * is_own
             unit = self.target_units(columns, tol) if spreads is None else spreads[machines]
-            problems = weightings, members, machines, columns, is_own, rows, slots, signs
+            problems = weightings, members, machines, places, is_own, rows, slots, signs
             # A device with room for several steps of the path takes them at once, all from the same start.
             room = min(self.data.backend.costs.side_by_side, most_problems) // len(members)
             for steps in spans(len(path), room):
@@ -184,7 +185,7 @@ class Trainer:
     def model(self, machines: Machines, formulation: Formulation, weights: HostArray, *, with_vectors: bool) -> Model:
         """The model in the caller's rows, of which `weights` were those solved for."""
         data, scheme = self.data, self.data.scheme
-        for column in np.flatnonzero(~weights.all(axis=1)).tolist():
+        for column in (weights.min(axis=1) == 0).nonzero()[0].tolist():
             absent = np.bincount(self.labels[column], weights[column], scheme.columns[column].n_classes) == 0
             if absent.any():
                 machines.rule_out(column, absent)
@@ -192,8 +193,8 @@ class Trainer:
         support, dual_coef = self.set.split(
             machines.beta, bounds[scheme.column_of] if 1 < len(bounds) < scheme.n_slots else bounds
         )
-        by_class = np.argsort(class_of[support], kind="stable")
-        support, dual_coef = support[by_class], np.ascontiguousarray(dual_coef[:, by_class])
+        by_class = class_of[support].argsort(kind="stable")
+        support, dual_coef = support[by_class], dual_coef.take(by_class, axis=1)
         if (machines.divisor != 1).any():
             dual_coef /= machines.divisor[scheme.machines_by_slot[class_of[support]].T]
         model = Model(

@@ -29,7 +29,7 @@ class TrainingSet:
         has_features: bool,
     ) -> None:
         weights = weightings.max(axis=0)
-        used = np.flatnonzero(weights.any(axis=0))
+        used = weights.any(axis=0).nonzero()[0]
         leader = np.arange(weights.shape[1])
         rows = used
         # Fewer rows are solved in so few rounds that neither their order nor their repeats matter.
@@ -44,7 +44,7 @@ class TrainingSet:
 
     def reorder(self, rows: HostArray) -> None:
         """Put the rows in this order within each class."""
-        self.rows = rows[np.argsort(self.class_of[rows], kind="stable")]
+        self.rows = rows[self.class_of[rows].argsort(kind="stable")]
         self.labels, self.targets = self._all_labels.take(self.rows, 1), self._all_targets.take(self.rows, 1)
         places = np.full(len(self._leader), -1)
         places[self.rows] = np.arange(len(rows))
@@ -64,9 +64,10 @@ class TrainingSet:
         Equal rows fill up to their bounds one by one, so that few become support vectors. `bounds` has one row, or
         one for each row of `coefficients`.
         """
-        rows = np.flatnonzero(np.append(coefficients.any(axis=0), False)[self.merged_into] & bounds.any(axis=0))
+        has_weight = (self.merged_into >= 0) & bounds.any(axis=0)
+        rows = (has_weight & coefficients.any(axis=0).take(self.merged_into)).nonzero()[0]
         places = self.merged_into[rows]
-        merged = coefficients[:, places]
+        merged = coefficients.take(places, axis=1)
         if not self.has_repeats:
             return rows, merged
         order = np.argsort(places, kind="stable")
