@@ -7,12 +7,11 @@ sources and a leaf of targets show when all their entries are negligible.
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from svm_xp.backends.numba.compiler import helper, loop, summing_helper
 from svm_xp.backends.numba.elementwise import LOG_2, exp2, raise_to
-from svm_xp.backends.numba.vectors import NARROW_VECTOR_BYTES, add_scaled, store
+from svm_xp.backends.numba.vectors import NARROW_VECTOR_BYTES, add_scaled, aligned_zeros, store
 from svm_xp.backends.numba.vectors import load_narrow as load
 
 CHUNK, LEAF = 32, 256  # Sources and targets that share a bounding box.
@@ -61,9 +60,9 @@ def add_kernel_sums(
     near_starts = np.minimum(np.arange(n_chunks + 1) * (CHUNK // 2), n_pairs)
 
     # After a row for each column, the panel has one of ones, one of the targets' offsets and one of zeros.
-    panel = _aligned_zeros((n_columns + 3) * width, weights)
+    panel = aligned_zeros((n_columns + 3) * width, weights)
     panel[n_columns * width : (n_columns + 1) * width] = 1
-    tile, scratch = _aligned_zeros(CHUNK * width, weights), _aligned_zeros(CHUNK * width, weights)
+    tile, scratch = aligned_zeros(CHUNK * width, weights), aligned_zeros(CHUNK * width, weights)
     for leaf in range(0, targets.rows.size, LEAF):
         stop = min(leaf + LEAF, targets.rows.size)
         if skips:
@@ -81,14 +80,6 @@ def add_kernel_sums(
                             _add_tile(weights[p], pairs, tile, panel, width, scratch, out[p, first : first + count])
             if not targets.stride:
                 _spread(targets, first, count, n_columns, width, panel, 0.0)
-
-
-@numba.njit
-def _aligned_zeros(size: int, like: Any) -> Any:
-    """A vector that straddles two cache lines takes twice as long to load."""
-    spare = np.zeros(size + 64, like.dtype)
-    skipped = (64 - np.int64(spare.ctypes.data) % 64) // like.itemsize
-    return spare[skipped : skipped + size]
 
 
 @helper

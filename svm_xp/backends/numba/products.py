@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from svm_xp.backends.numba.compiler import helper, like, loop
-from svm_xp.backends.numba.vectors import VECTOR_BYTES, add_shared_bits, load, store
+from svm_xp.backends.numba.vectors import VECTOR_BYTES, add_shared_bits, aligned_zeros, load, store
 
 # Rows summed in registers before the result goes back to memory.
 GROUP = 8
@@ -72,18 +72,21 @@ def distances_into(left: Any, right: Any, is_squared: bool, is_chi2: bool, out: 
 
 @loop
 def bit_products_into(left: Any, left_offsets: Any, right: Any, right_offsets: Any, out: Any) -> None:
-    """The right rows are laid out a panel at a time, one in each lane of a vector. The panel ends with zeros."""
-    n_words, width = left.shape[1], VECTOR_BYTES // left.itemsize
-    panel, counts = np.zeros((n_words + 1) * width, left.dtype), np.empty(width, left.dtype)
+    """The right rows are laid out a panel at a time, one in each lane of two vectors. The panel ends with zeros."""
+    n_words, lanes = left.shape[1], VECTOR_BYTES // left.itemsize
+    width = 2 * lanes  # With fewer, the stores to each row of `out` are too short to be fetched ahead.
+    panel, counts = aligned_zeros((n_words + 1) * width, left), aligned_zeros(width, left)
     for first in range(0, len(right), width):
         offsets = right_offsets[first : first + width]
         for t in range(offsets.size):
             for word in range(n_words):
                 panel[word * width + t] = right[first + t, word]
         for i in range(len(left)):
-            total, row = load(panel, n_words * width), out[i, first : first + width]
-            for word in range(n_words):
-                total = add_shared_bits(total, left[i, word], load(panel, word * width))
-            store(counts, 0, total)
+            for t in range(0, offsets.size, lanes):
+                total = load(panel, n_words * width)
+                for word in range(n_words):
+                    total = add_shared_bits(total, left[i, word], load(panel, word * width + t))
+                store(counts, t, total)
+            row, offset = out[i, first : first + width], left_offsets[i]
             for t in range(offsets.size):
-                row[t] = like(np.int32(counts[t]), offsets[t]) + (left_offsets[i] + offsets[t])
+                row[t] = like(np.int32(counts[t]), offset) + (offset + offsets[t])

@@ -5,6 +5,8 @@ LLVM splits it over whichever vector registers the processor has.
 
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
@@ -25,6 +27,14 @@ class Vector(types.Type):
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(manager[vector.dtype].get_value_type(), vector.lanes))
+
+
+@numba.njit
+def aligned_zeros(size: int, like: Any) -> Any:
+    """A vector that straddles two cache lines takes twice as long to load."""
+    spare = np.zeros(size + 64, like.dtype)
+    skipped = (64 - np.int64(spare.ctypes.data) % 64) // like.itemsize
+    return spare[skipped : skipped + size]
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
