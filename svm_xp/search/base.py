@@ -1,63 +1,76 @@
 """The course of a search: lay out the grid, share it among jobs, rank the cells, refit the best."""
 
 import time
-import warnings
-from collections import Counter
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
-import joblib
 import numpy as np
 import scipy.sparse as sp
-from joblib.parallel import get_active_backend
-from scipy.stats import rankdata
-from sklearn import get_config
+from sklearn import config_context, get_config
 from sklearn.base import is_classifier
-from sklearn.exceptions import FitFailedWarning
-from sklearn.metrics import check_scoring
 from sklearn.model_selection import ParameterGrid, check_cv
-from sklearn.utils import Tags
+from sklearn.pipeline import Pipeline
+from sklearn.utils import Tags, get_tags, indexable
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
 from svm_xp.backends import HostArray, is_device_array
 from svm_xp.estimators import fitting, validation
 from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.gamma import KERNELS_WITH_GAMMA, resolve_gamma
-from svm_xp.estimators.parameters import check_parameter, check_parameters, draft_of
+from svm_xp.estimators.parameters import FLAG, Rule, check_parameter, check_parameters, draft_of
 from svm_xp.estimators.reporting import open_bar, warn_unless_converged
 from svm_xp.problems.trainer import Data
-from svm_xp.search.job import Cell, Job, Part
+from svm_xp.search import results
+from svm_xp.search.job import TEST, TRAIN, Cell, Job
+from svm_xp.search.preprocessing import PreprocessedJob, fit_preprocessor, pipeline_of
+from svm_xp.search.results import GRID_FACTOR
+from svm_xp.search.scoring import Metric, Scoring, scorers_of
+from svm_xp.search.tasks import run_job
 from svm_xp.storage.storable import Storable
 
-GRID_FACTOR = 4.0
-RESULTS = "best_params_", "best_score_", "best_index_", "cv_results_", "n_splits_", "refit_time_"
+RESULTS = "cv_results_", "n_splits_", "multimetric_", "best_index_", "best_params_", "best_score_", "refit_time_"
+FROM_BEST = "n_features_in_", "feature_names_in_"
+OPTIONS: dict[str, Rule] = {
+    "preprocessor": (
+        lambda v: v is None or (hasattr(v, "fit") and hasattr(v, "transform") and not isinstance(v, type)),
+        "None or an object with fit and transform, such as StandardScaler()",
+    ),
+    "refit": (lambda v: isinstance(v, bool | np.bool_ | str) or callable(v), "True, False, a metric or a callable"),
+    "return_train_score": FLAG,
+    "error_score": (lambda v: isinstance(v, Real) or (isinstance(v, str) and v == "raise"), "a number or 'raise'"),
+}
 
 
 def geometric_grid(middle: float, count: int) -> list[float]:
     return [middle * GRID_FACTOR ** (step - count // 2) for step in range(count)]
 
 
-def _report_failures(cells: list[Cell]) -> None:
-    """As GridSearchCV does: a warning for the cells that score NaN, or an error if no fit succeeded."""
-    fit_errors = Counter(cell.fit_error for cell in cells if cell.fit_error)
-    score_errors = Counter(cell.score_error for cell in cells if cell.score_error)
+def refits(search: "BaseSearch") -> bool:
+    if not search.refit:
+        raise AttributeError("A search with refit=False has no model. Set refit, or fit one with best_params_.")
+    return True
 
-    def listed(errors: Counter[str]) -> str:
-        return "".join(f"\n{count} with {error}" for error, count in errors.most_common(5))
 
-    if fit_errors.total() == len(cells):
-        raise ValueError(f"All the {len(cells)} fits failed:{listed(fit_errors)}")
-    if fit_errors.total() + score_errors.total() == len(cells):
-        raise ValueError(f"Scoring failed for every fit:{listed(score_errors)}")
-    if fit_errors:
-        message = f"{fit_errors.total()} fits failed out of a total of {len(cells)}, and score NaN:{listed(fit_errors)}"
-        warnings.warn(message, FitFailedWarning, stacklevel=4)
-    if score_errors:
-        warnings.warn(f"Scoring failed, and gives NaN:{listed(score_errors)}", UserWarning, stacklevel=4)
+def _computed(*values: Any) -> tuple[Any, ...]:
+    """Dask's arrays and frames in memory. They are computed together, since they often share their sources."""
+    if not any(hasattr(value, "__dask_graph__") and type(value).__module__.startswith("dask") for value in values):
+        return values
+    import dask
+
+    return dask.compute(*values, traverse=False)
+
+
+def _steps_of(estimator: Any) -> tuple[Any, Any]:
+    """The fitted preprocessor, or None, and the SVM."""
+    return (estimator[0], estimator[-1]) if isinstance(estimator, Pipeline) else (None, estimator)
+
+
+def _behind(preprocessor: Any, svm: Any) -> Any:
+    return svm if preprocessor is None else pipeline_of(preprocessor, svm)
 
 
 class BaseSearch(Storable):
@@ -71,6 +84,12 @@ class BaseSearch(Storable):
     kernel: Any
     verbose: bool | int
     max_time: float | None
+    # These have values for the pickles of releases that lacked them.
+    preprocessor: Any = None
+    refit: Any = True
+    return_train_score: bool = False
+    error_score: float | str = np.nan
+    multimetric_: bool
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Score every cell of the grid on every fold, then fit the best cell to all the data.
@@ -78,7 +97,7 @@ class BaseSearch(Storable):
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Training data, or the square Gram matrix if `kernel="precomputed"`.
+            Training data, the square Gram matrix if `kernel="precomputed"`, or whatever `preprocessor` takes.
         y : array-like of shape (n_samples,)
             Class labels, or numbers for regression.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -91,52 +110,101 @@ class BaseSearch(Storable):
         self : object
         """
         with draft_of(self) as draft:
-            draft._fit(X, y, sample_weight, groups)
+            draft._fit(*_computed(X, y, sample_weight, groups))
         return self
 
+    @available_if(refits)
     def predict(self, X: Any) -> Any:
         """Call `predict` of `best_estimator_`."""
         return self._best().predict(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Score `best_estimator_` by `scoring`, as `GridSearchCV` does."""
-        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        if self.scoring is None:
-            return self._best().score(X, y, **weights)
-        y = validation.host_array(y)
-        weights = {name: validation.host_array(value) for name, value in weights.items()}
-        return float(check_scoring(self, self.scoring)(fitting.for_scorers(self._best()), X, y, **weights))
+        """Score `best_estimator_` by `scoring`, or by the metric that `refit` names, as `GridSearchCV` does."""
+        preprocessor, svm = _steps_of(self._best())
+        if self.multimetric_ and not isinstance(self.refit, str):
+            raise ValueError("score does not know which of the metrics to give, since refit names none. Use scorer_.")
+        X, y, sample_weight = _computed(X, y, sample_weight)
+        weights = {} if sample_weight is None else {"sample_weight": validation.host_array(sample_weight)}
+        scorer = self.scorer_
+        scorer = scorer[self.refit] if isinstance(scorer, dict) else scorer
+        best = _behind(preprocessor, svm if self.scoring is None else fitting.for_scorers(svm))
+        with config_context(enable_metadata_routing=False):
+            score = scorer(best, X, y if hasattr(y, "iloc") else validation.host_array(y), **weights)
+        return float(score[self.refit] if isinstance(score, dict) else score)
+
+    @property
+    def scorer_(self) -> Any:
+        """The scorer, or the scorers by name."""
+        check_is_fitted(self)
+        return scorers_of(self._template(), self.scoring)
 
     def to_sklearn(self) -> Any:
-        """Call `to_sklearn` of `best_estimator_`."""
-        return self._best().to_sklearn()
+        """Call `to_sklearn` of `best_estimator_`. With a preprocessor, that is the last step of a `Pipeline`."""
+        preprocessor, svm = _steps_of(self._best())
+        return _behind(preprocessor, svm.to_sklearn())
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
-        check_parameters(self)
+        scoring = self._checked_scoring()
+        host_y = self._checked_column(y)
+        for name in *RESULTS, *FROM_BEST, "best_estimator_", "n_iter_":
+            vars(self).pop(name, None)
         deadline = None if self.max_time is None else time.time() + self.max_time  # Other machines read it.
-        template = self._template()
-        if isinstance(self.scoring, list | tuple | set | dict):
-            raise ValueError(f"scoring={self.scoring!r} names several scores. Give one, to choose the best cell by.")
-        scorer = check_scoring(template, self.scoring)
-        with fitting.checked(template, X, y, sample_weight) as (data, _):
+        given_y = y if hasattr(y, "to_numpy") else host_y  # A scorer may read its index.
+
+        # The preprocessor of the refit comes first, since the default gammas are of its output.
+        started, preprocessor, features = time.perf_counter(), None, X
+        if self.preprocessor is not None:
+            X, given_y = indexable(X, given_y)
+            with config_context(enable_metadata_routing=False):
+                preprocessor, features = fit_preprocessor(self.preprocessor, X, given_y)
+        preprocessing_time = time.perf_counter() - started
+
+        with fitting.checked(template := self._template(), features, y, sample_weight) as (data, _):
             fitting.bounding_weights(template, data)
             axes = self._axes(data)
-        host_y = validation.host_array(y).reshape(-1)
-        splits = self._splits(X if hasattr(X, "iloc") else data.X, host_y, groups)
-        given_y = y if hasattr(y, "to_numpy") else host_y  # A scorer may read its index.
-        job = Job(self._template(), X, given_y, validation.on_host(sample_weight), splits, scorer, axes, deadline)
+        splits = self._splits(X if hasattr(X, "iloc") or preprocessor is not None else data.X, host_y, groups)
+        weights = sample_weight if sample_weight is None or hasattr(sample_weight, "iloc") else data.weights
+        sides = [TEST, TRAIN] if self.return_train_score else [TEST]
+        work = self._template(), X, given_y, weights, splits, scoring, sides, axes, deadline
+        job = Job(*work) if preprocessor is None else PreprocessedJob(*work, preprocessor=self.preprocessor)
         cells = self._run(job)
-        _report_failures(cells)
-        self._tabulate(axes, cells, len(splits))
+
+        results.report_failures(cells, self.error_score)
         status, gap = (np.concatenate([getattr(cell, name) for cell in cells]) for name in ("status", "gap"))
         warn_unless_converged(status, gap, template.tol)
+        self.cv_results_, self.n_splits_ = results.tabulate(job, cells), len(splits)
+        self._choose(results.metrics_of(job, cells), axes)
+        if self.refit:
+            started = time.perf_counter()
+            best = self._template().set_params(**self.best_params_)
+            best.max_time = None if deadline is None else max(deadline - time.time(), 1e-9)
+            best.fit(features, y, sample_weight).set_params(max_time=self.max_time)
+            self.refit_time_ = preprocessing_time + time.perf_counter() - started
+            self._adopt(preprocessor, best)
 
-        started = time.perf_counter()
-        best = self._template().set_params(**self.best_params_)
-        best.max_time = None if deadline is None else max(deadline - time.time(), 1e-9)
-        best.fit(X, y, sample_weight).set_params(max_time=self.max_time)
-        self.refit_time_ = time.perf_counter() - started
-        self._adopt(best)
+    def _checked_scoring(self) -> Scoring:
+        check_parameters(self)
+        for name, (accepts, wanted) in OPTIONS.items():
+            if not accepts(value := getattr(self, name)):
+                raise ValueError(
+                    f"The {name!r} parameter of {type(self).__name__} must be {wanted}. Got {value!r} instead."
+                )
+        scoring = Scoring(self._template(), self.scoring, self.error_score)
+        if scoring.named_metrics:
+            results.ranking_metric(self.refit, scoring.named_metrics)
+        return scoring
+
+    def _checked_column(self, y: Any) -> HostArray:
+        name, svm = type(self).__name__, self._estimator_class.__name__
+        if y is None:
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        if hasattr(y, "tocsr") or (column := validation.host_array(y)).shape[1:] not in ((), (1,)):
+            wrapper = "MultiOutputClassifier" if is_classifier(self) else "MultiOutputRegressor"
+            raise ValueError(
+                f"y has shape {np.shape(y)}, and {name} takes one dense column. Use {wrapper}({name}()) to choose "
+                f"for each column, or GridSearchCV({svm}(), ...) to choose for all of them together."
+            )
+        return column.reshape(-1)
 
     def _template(self) -> Any:
         shared = self._estimator_class().get_params().keys() - {"verbose"}
@@ -176,67 +244,55 @@ class BaseSearch(Storable):
         return splits
 
     def _run(self, job: Job) -> list[Cell]:
-        """One task for each job, so that the data travels once to each, and again if a worker dies."""
-        n_jobs = joblib.effective_n_jobs(self.n_jobs)
-        n_gammas, n_folds = len(job.axes.get("gamma", [None])), len(job.splits)
-        fold_groups = np.array_split(np.arange(n_folds), min(n_folds, n_jobs // np.gcd(n_jobs, n_gammas)))
-        parts = [Part(gamma, folds) for gamma in range(n_gammas) for folds in fold_groups]
-        n_tasks = min(n_jobs, len(parts))
-        total = len(ParameterGrid(job.axes)) * n_folds
+        total = len(ParameterGrid(job.axes)) * len(job.splits)
         with open_bar(total=total, desc=type(self).__name__, unit="fit", disable=not self.verbose) as bar:
-            if n_tasks == 1:
-                return job.run(parts, bar.update)
-            cells = []
-            as_they_end = get_active_backend()[0].supports_return_generator
-            parallel = Parallel(self.n_jobs, batch_size=1, return_as="generator" if as_they_end else "list")
-            for done in parallel(delayed(job.run)(parts[task::n_tasks]) for task in range(n_tasks)):
-                cells += done
-                bar.update(len(done))
-            return cells
 
-    def _tabulate(self, axes: dict[str, list[Any]], cells: list[Cell], n_splits: int) -> None:
-        names = sorted(axes)  # The order of GridSearchCV.
-        tables = np.empty((3, *(len(axes[name]) for name in names), n_splits))
-        for cell in cells:
-            place: Any = slice(None), *(cell.place[name] for name in names), cell.fold
-            tables[place] = cell.fit_time, cell.score_time, cell.score
-        params = list(ParameterGrid(axes))
-        results: dict[str, Any] = {"params": params}
-        for name in names:
-            values = [cell[name] for cell in params]
-            results[f"param_{name}"] = np.array(values, object if any(isinstance(v, str) for v in values) else None)
-        for name, table in zip(("fit_time", "score_time", "test_score"), tables.reshape(3, -1, n_splits), strict=True):
-            results[f"mean_{name}"], results[f"std_{name}"] = table.mean(axis=1), table.std(axis=1)
-        results |= {f"split{fold}_test_score": tables[2, ..., fold].ravel() for fold in range(n_splits)}
-        means = results["mean_test_score"]
-        if np.isnan(means).all():
-            raise ValueError("Every cell has a NaN score on some fold. Use larger folds, or another scoring.")
-        results["rank_test_score"] = rankdata(-np.where(np.isnan(means), -np.inf, means), "min").astype(np.int32)
-        self.cv_results_, self.n_splits_ = results, n_splits
-        self.best_index_ = int(results["rank_test_score"].argmin())
-        self.best_params_, self.best_score_ = params[self.best_index_], float(means[self.best_index_])
+            def on_cells(cells: list[Cell]) -> None:
+                bar.update(len(cells))
+                if metrics := results.metrics_of(job, cells):
+                    results.ranking_metric(self.refit, metrics)  # A wrong `refit` need not wait for the end.
 
-    def _adopt(self, best: Any) -> None:
-        self.best_estimator_ = best
-        for name in "n_features_in_", "feature_names_in_", "n_iter_":
-            vars(self).pop(name, None)
-            if hasattr(best, name):
-                setattr(self, name, getattr(best, name))
+            return run_job(job, self.n_jobs, on_cells)
+
+    def _choose(self, metrics: list[Metric], axes: dict[str, list[Any]]) -> None:
+        table, metric = self.cv_results_, results.ranking_metric(self.refit, metrics)
+        self.multimetric_ = None not in metrics
+        if metric is not None:
+            self.best_index_ = results.best_ranked(table, metric)
+            self.best_score_ = float(table[f"mean_test_{metric}"][self.best_index_])
+        elif callable(self.refit):
+            self.best_index_ = results.chosen_by(self.refit, table)
+        else:
+            return
+        self.best_params_ = table["params"][self.best_index_]
+        default_axes = {name: values for name, values in axes.items() if isinstance(vars(self)[f"{name}s"], Integral)}
+        results.report_edges(table, self.best_index_, metric, default_axes)
+
+    def _adopt(self, preprocessor: Any, svm: Any) -> None:
+        self.best_estimator_ = best = _behind(preprocessor, svm)
+        self.n_iter_ = svm.n_iter_
+        vars(self).update({name: getattr(best, name) for name in FROM_BEST if hasattr(best, name)})
 
     def _best(self) -> Any:
-        check_is_fitted(self, "best_estimator_")
+        if "best_estimator_" not in vars(self):
+            refits(self)
+            check_is_fitted(self, "best_estimator_")
         return self.best_estimator_
 
     def _fitted_state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in RESULTS} | {
-            "best_estimator_": self.best_estimator_.__getstate__()
-        }
+        state = {name: getattr(self, name) for name in RESULTS if hasattr(self, name)}
+        if hasattr(self, "best_estimator_"):
+            preprocessor, svm = _steps_of(self.best_estimator_)
+            state |= {"best_estimator_": svm.__getstate__(), "preprocessor": preprocessor}
+        return state
 
     def _restore(self, fitted: dict[str, Any]) -> None:
-        vars(self).update({name: fitted[name] for name in RESULTS})
-        best = self._estimator_class()
-        best.__setstate__(fitted["best_estimator_"])
-        self._adopt(best)
+        self.cv_results_, self.multimetric_ = fitted["cv_results_"], False
+        vars(self).update({name: fitted[name] for name in RESULTS if name in fitted})
+        if "refit_time_" in fitted:
+            svm = self._estimator_class()
+            svm.__setstate__(fitted["best_estimator_"])
+            self._adopt(fitted.get("preprocessor"), svm)
 
     def get_metadata_routing(self) -> Any:
         """With metadata routing on, `groups` goes to a splitter that asks for it."""
@@ -244,9 +300,11 @@ class BaseSearch(Storable):
         return router.add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "best_estimator_" in vars(self)
+        return "cv_results_" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()  # type: ignore[misc]
-        tags.input_tags = self._template().__sklearn_tags__().input_tags
+        first_step = self._template() if self.preprocessor is None else self.preprocessor
+        if hasattr(first_step, "__sklearn_tags__"):
+            tags.input_tags = get_tags(first_step).input_tags
         return tags

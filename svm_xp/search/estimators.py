@@ -8,20 +8,24 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
 from svm_xp.estimators.classifiers import SVC
-from svm_xp.estimators.docstrings import with_shared_docs
 from svm_xp.estimators.parameters import store_parameters, wants_probabilities
 from svm_xp.estimators.regressors import SVR
 from svm_xp.problems.trainer import Data
-from svm_xp.search.base import BaseSearch, geometric_grid
+from svm_xp.search.base import BaseSearch, geometric_grid, refits
+from svm_xp.search.docstrings import with_search_docs
 
 
-@with_shared_docs
+def _gives_probabilities(search: BaseSearch) -> bool:
+    return refits(search) and wants_probabilities(search)
+
+
+@with_search_docs
 class SVCCV(BaseSearch, ClassifierMixin, BaseEstimator):
     """`SVC` with an exact, cross-validated search over C and gamma.
 
     Parameters
     ----------
-    {grid}
+    {search}
     {kernel}
     {solver}
     {classifier}
@@ -48,8 +52,12 @@ class SVCCV(BaseSearch, ClassifierMixin, BaseEstimator):
         *,
         Cs: int | Sequence[float] = 6,
         gammas: int | Sequence[float | str] = 5,
+        preprocessor: Any = None,
         cv: Any = 5,
         scoring: Any = None,
+        refit: bool | str | Callable[[dict[str, Any]], int] = True,
+        return_train_score: bool = False,
+        error_score: float | str = np.nan,
         n_jobs: int | None = None,
         kernel: str | Callable[..., Any] = "rbf",
         degree: int = 3,
@@ -75,22 +83,23 @@ class SVCCV(BaseSearch, ClassifierMixin, BaseEstimator):
     def classes_(self) -> Any:
         return self._best().classes_
 
+    @available_if(refits)
     def decision_function(self, X: Any) -> Any:
         """Call `decision_function` of `best_estimator_`."""
         return self._best().decision_function(X)
 
-    @available_if(wants_probabilities)
+    @available_if(_gives_probabilities)
     def predict_proba(self, X: Any) -> Any:
         """Call `predict_proba` of `best_estimator_`."""
         return self._best().predict_proba(X)
 
-    @available_if(wants_probabilities)
+    @available_if(_gives_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
         """Call `predict_log_proba` of `best_estimator_`."""
         return self._best().predict_log_proba(X)
 
 
-@with_shared_docs
+@with_search_docs
 class SVRCV(BaseSearch, RegressorMixin, BaseEstimator):
     """`SVR` with an exact, cross-validated search over C, gamma and epsilon.
 
@@ -99,7 +108,7 @@ class SVRCV(BaseSearch, RegressorMixin, BaseEstimator):
     epsilons : int or sequence of float, default=1
         The values of epsilon, or how many: they then lie around a tenth of the standard deviation
         of y, a factor of 4 apart.
-    {grid}
+    {search}
     {kernel}
     {solver}
 
@@ -124,8 +133,12 @@ class SVRCV(BaseSearch, RegressorMixin, BaseEstimator):
         Cs: int | Sequence[float] = 6,
         gammas: int | Sequence[float | str] = 5,
         epsilons: int | Sequence[float] = 1,
+        preprocessor: Any = None,
         cv: Any = 5,
         scoring: Any = None,
+        refit: bool | str | Callable[[dict[str, Any]], int] = True,
+        return_train_score: bool = False,
+        error_score: float | str = np.nan,
         n_jobs: int | None = None,
         kernel: str | Callable[..., Any] = "rbf",
         degree: int = 3,

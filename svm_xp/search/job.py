@@ -1,13 +1,11 @@
 """The work of a search that one process does: fit and score some gammas on some folds."""
 
 import copy
-import inspect
 import math
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,13 +21,14 @@ from svm_xp.kernels.samples import take_samples
 from svm_xp.problems.held_out import held_out_sums
 from svm_xp.problems.model import Model
 from svm_xp.problems.trainer import Data
+from svm_xp.problems.training import Fit
 from svm_xp.runtime.spans import spans
+from svm_xp.search.scoring import Scores, Scoring
 from svm_xp.solver import Limits
 
 # Bounds the coefficients held at once, over all values of C and all folds of a batch.
 MAX_COEFFICIENTS = 2**24
-# These end the whole search. Any other error costs only its cell.
-FATAL = CancelledError, MemoryError
+TRAIN, TEST = 0, 1  # The sides of a split.
 
 
 class Part(NamedTuple):
@@ -52,23 +51,20 @@ class Cell(NamedTuple):
 
     place: dict[str, int]
     fold: int
-    score: float
+    scores: dict[int, Scores]  # By side.
     fit_time: float
     score_time: float
     status: HostArray
     gap: HostArray
     fit_error: str = ""
-    score_error: str = ""
+
+    @staticmethod
+    def failed(place: dict[str, int], gamma: int, fold: int, error: str) -> "Cell":
+        return Cell(place | {"gamma": gamma}, fold, {}, 0.0, 0.0, np.zeros(0, int), np.zeros(0), error)
 
 
-class ProcessLock:
-    """A lock that can be sent to another process, which gets a new one."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessLock, ()
+OnCells = Callable[[list[Cell]], Any]
+Question = tuple[Any, Any, Any, Any]  # What a scorer is given: an estimator, X, y and weights.
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,15 +76,26 @@ class Job:
     y: Any
     sample_weight: Any
     splits: list[tuple[HostArray, HostArray]]
-    scorer: Callable[..., float]
+    scoring: Scoring
+    sides: list[int]  # To score on.
     axes: dict[str, list[Any]]
     deadline: float | None  # On the clock of `time.time`.
-    scoring: ProcessLock = field(default_factory=ProcessLock)
 
-    def run(self, parts: list[Part], on_cell: Callable[[], Any] = lambda: None) -> list[Cell]:
+    @property
+    def n_gammas(self) -> int:
+        return len(self.axes.get("gamma", [None]))
+
+    def shares(self, n_jobs: int) -> list[list[Part]]:
+        """The parts for each of at most `n_jobs` tasks. A gamma's folds stay together where they can."""
+        n_folds = len(self.splits)
+        fold_groups = np.array_split(np.arange(n_folds), min(n_folds, n_jobs // math.gcd(n_jobs, self.n_gammas)))
+        parts = [Part(gamma, folds) for gamma in range(self.n_gammas) for folds in fold_groups]
+        n_tasks = min(n_jobs, len(parts))
+        return [parts[task::n_tasks] for task in range(n_tasks)]
+
+    def run(self, parts: list[Part], on_cells: OnCells = lambda _: None) -> list[Cell]:
         template, config = copy.copy(self.template), get_config()
-        template.max_time = None if self.deadline is None else self.deadline - time.time()
-        with fitting.checked(template, self.X, self.y, self.sample_weight) as (data, limits):
+        with self.checked(template) as (data, limits):
             batches = [batch for part in parts for batch in self._batches(template, data, part)]
             batches.sort(key=lambda batch: -getattr(batch.spec, "gamma", 0))  # The slowest first, to end together.
             at_once = min(len(batches), _room_for_batches(template, data, limits))
@@ -97,14 +104,18 @@ class Job:
             def run_batch(batch: FoldBatch) -> list[Cell]:
                 with config_context(**config | {"enable_metadata_routing": False}):
                     cells = self._run_or_split(batch, data, limits)
-                for _ in cells:
-                    on_cell()
+                with self.scoring.one_at_a_time.lock:
+                    on_cells(cells)
                 return cells
 
             return [cell for cells in data.backend.map_jobs(run_batch, batches, at_once) for cell in cells]
 
+    def checked(self, estimator: Any) -> AbstractContextManager[tuple[Data, Limits]]:
+        estimator.max_time = None if self.deadline is None else self.deadline - time.time()
+        return fitting.checked(estimator, self.X, self.y, self.sample_weight)
+
     @cached_property
-    def _places(self) -> list[dict[str, int]]:
+    def places(self) -> list[dict[str, int]]:
         """The path for one gamma. C is walked upwards, and epsilon to and fro, so that every step is short."""
         order = {name: np.argsort(values).tolist() for name, values in self.axes.items() if name != "gamma"}
         runs = [list(ParameterGrid(order | {"C": [C]})) for C in order["C"]]
@@ -117,13 +128,13 @@ class Job:
         by_gamma: dict[float, FoldBatch] = {}
         for fold in part.folds.tolist():
             try:
-                spec = fitting.kernel_spec(template, fitting.on_rows(data, self.splits[fold][0]))
+                spec = fitting.kernel_spec(template, fitting.on_rows(data, self.splits[fold][TRAIN]))
             except ValueError:  # Its batch will meet the error again, and report it.
-                yield FoldBatch(template, None, part.gamma, [fold], self._places)
+                yield FoldBatch(template, None, part.gamma, [fold], self.places)
             else:
-                batch = by_gamma.setdefault(spec.gamma, FoldBatch(template, spec, part.gamma, [], self._places))
+                batch = by_gamma.setdefault(spec.gamma, FoldBatch(template, spec, part.gamma, [], self.places))
                 batch.folds.append(fold)
-        size = MAX_COEFFICIENTS // (len(self._places) * data.scheme.n_slots * len(data.labels))
+        size = MAX_COEFFICIENTS // (len(self.places) * data.scheme.n_slots * len(data.labels))
         for batch in by_gamma.values():
             yield from (batch._replace(folds=batch.folds[some]) for some in spans(len(batch.folds), size))
 
@@ -131,17 +142,14 @@ class Job:
         """If a batch fails, its folds and then their cells are tried alone, so that only those that must fail do."""
         try:
             return list(self._run_batch(batch, data, limits))
-        except FATAL:
-            raise
         except Exception as error:
-            failure = describe_error(error)
+            failure = self.scoring.tolerate(error)
         if len(batch.folds) > 1:
             smaller = [batch._replace(folds=[fold]) for fold in batch.folds]
         elif len(batch.places) > 1:
             smaller = [batch._replace(places=[place]) for place in batch.places]
         else:
-            place, nothing = batch.places[0] | {"gamma": batch.gamma}, np.zeros(0, int)
-            return [Cell(place, batch.folds[0], math.nan, 0.0, 0.0, nothing, nothing, fit_error=failure)]
+            return [Cell.failed(batch.places[0], batch.gamma, batch.folds[0], failure)]
         return [cell for each in smaller for cell in self._run_or_split(each, data, limits)]
 
     def _run_batch(self, batch: FoldBatch, data: Data, limits: Limits) -> Iterator[Cell]:
@@ -152,7 +160,7 @@ class Job:
             if "random_state" in vars(estimator):
                 estimator.random_state = copy.deepcopy(estimator.random_state)
         on_subsets = [
-            (estimator, self.splits[fold][0]) for estimator, fold in zip(estimators, batch.folds, strict=True)
+            (estimator, self.splits[fold][TRAIN]) for estimator, fold in zip(estimators, batch.folds, strict=True)
         ]
         spec = batch.spec or fitting.kernel_spec(batch.template, fitting.on_rows(data, on_subsets[0][1]))
         settings = [{name: self.axes[name][index] for name, index in place.items()} for place in batch.places]
@@ -160,29 +168,37 @@ class Job:
         n_cells = len(settings) * len(estimators)
         fit_time = (time.perf_counter() - started) / n_cells
 
-        # scikit-learn's scorers ask about the held-out rows as they are. Another may ask about anything.
-        is_plain = type(self.scorer).__module__.startswith("sklearn.")
         started, by_fold = time.perf_counter(), list(zip(*grid, strict=True))
-        held_out = [(self.splits[fold][1], fits) for fold, fits in zip(batch.folds, by_fold, strict=True)]
-        all_sums = held_out_sums(grid[0][0].trainer, held_out) if is_plain else None
+        test_sums = self._known_sums(TEST, batch.folds, by_fold)
         shared_time = (time.perf_counter() - started) / n_cells
-        for weighting, (fold, fits) in enumerate(zip(batch.folds, by_fold, strict=True)):
-            sums = all_sums[weighting] if all_sums else [None] * len(fits)
-            for place, setting, fit, known_sums in zip(batch.places, settings, fits, sums, strict=True):
-                model = fit.model(with_vectors=known_sums is None or callable(spec.name))
-                estimator = self._as_fitted_on(fold, estimators[weighting], model, known_sums)
-                vars(estimator).update(setting)
-                with self.scoring.lock:  # A scorer need not be safe for threads.
-                    started = time.perf_counter()
-                    score, error = self._score(estimator, data, fold, knows_sums=known_sums is not None)
-                times, machines = (fit_time, shared_time + time.perf_counter() - started), fit.machines
-                yield Cell(
-                    place | {"gamma": batch.gamma}, fold, score, *times, machines.status, machines.gap, "", error
-                )
+        for fold, estimator, fits, own_sums in zip(batch.folds, estimators, by_fold, test_sums, strict=True):
+            sums = {TEST: own_sums}
+            if TRAIN in self.sides:  # A fold at a time, since these are many.
+                [sums[TRAIN]] = self._known_sums(TRAIN, [fold], [fits])
+            for step, (place, setting, fit) in enumerate(zip(batch.places, settings, fits, strict=True)):
+                model = fit.model(with_vectors=callable(spec.name) or any(own[step] is None for own in sums.values()))
+                scores, seconds = {}, {}
+                for side in self.sides:
+                    fitted = self._as_fitted_on(fold, estimator, model, sums[side][step])
+                    vars(fitted).update(setting)
+                    scores[side], seconds[side] = self._score(fitted, data, fold, side)
+                times, machines = (fit_time, shared_time + seconds[TEST]), fit.machines
+                yield Cell(place | {"gamma": batch.gamma}, fold, scores, *times, machines.status, machines.gap)
+
+    def _known_sums(self, side: int, folds: list[int], by_fold: Sequence[Sequence[Fit]]) -> Sequence[Sequence[Any]]:
+        """For each fold and fit, the kernel's part of its decisions on one side, or None if it is to predict."""
+        rows_and_fits = [(self.splits[fold][side], fits) for fold, fits in zip(folds, by_fold, strict=True)]
+        can_know = self.scoring.is_plain and self.holds_scored_rows
+        sums = held_out_sums(by_fold[0][0].trainer, rows_and_fits) if can_know else None
+        return sums or [[None] * len(fits) for fits in by_fold]
+
+    @property
+    def holds_scored_rows(self) -> bool:
+        return True
 
     def _as_fitted_on(self, fold: int, estimator: Any, model: Model, known_sums: HostArray | None) -> Any:
         """The estimator as if it had seen only the fold's training rows: `support_` counts among those."""
-        train, shape = self.splits[fold][0], estimator.shape_fit_
+        train, shape = self.splits[fold][TRAIN], estimator.shape_fit_
         place = np.empty(shape[0], int)
         place[train[::-1]] = np.arange(len(train))[::-1]
         fitted = fitting.for_scorers(estimator, replace(model, support=place[model.support]), known_sums)
@@ -192,30 +208,30 @@ class Job:
             vars(fitted).pop("feature_names_in_", None)
         return fitted
 
-    def _score(self, estimator: Any, data: Data, fold: int, *, knows_sums: bool) -> tuple[float, str]:
-        """The scorer gets the held-out rows as the caller holds them. If it fails, the score is NaN, with the error."""
-        train, test = self.splits[fold]
-        if knows_sums and is_device_array(self.X):
-            X = np.broadcast_to(0.0, (len(test), *estimator.shape_fit_[1:]))  # Only its shape is looked at.
+    def _score(self, estimator: Any, data: Data, fold: int, side: int) -> tuple[Scores, float]:
+        """The scores, and the seconds that they took."""
+        with self.scoring.one_at_a_time.lock:
+            started = time.perf_counter()
+            try:
+                scores = self.scoring.measure(*self.question(estimator, data, fold, side))
+            except Exception as error:
+                scores = Scores({}, [self.scoring.tolerate(error)])
+            return scores, time.perf_counter() - started
+
+    def question(self, estimator: Any, data: Data, fold: int, side: int) -> Question:
+        """The scorer gets the rows as the caller holds them."""
+        train, rows = self.splits[fold][TRAIN], self.splits[fold][side]
+        if estimator._known_sums is not None and is_device_array(self.X):
+            X = np.broadcast_to(0.0, (len(rows), *estimator.shape_fit_[1:]))  # Only its shape is looked at.
         elif estimator.kernel == "precomputed":
             backend = data.backend
-            X = data.home.array(backend.pick(data.X, backend.array(test[:, None]), backend.array(train[None, :])))
+            X = data.home.array(backend.pick(data.X, backend.array(rows[:, None]), backend.array(train[None, :])))
         else:
-            X = take_samples(self.X if hasattr(self.X, "__len__") or hasattr(self.X, "shape") else data.X, test)
-        options = {}
-        if self.sample_weight is not None and _takes_weights(self.scorer):
-            is_series = hasattr(self.sample_weight, "iloc")
-            options["sample_weight"] = take_samples(self.sample_weight if is_series else data.weights, test)
-        try:
-            return float(self.scorer(estimator, X, take_samples(self.y, test), **options)), ""
-        except FATAL:
-            raise
-        except Exception as error:
-            return math.nan, describe_error(error)
+            X = take_samples(self.X if hasattr(self.X, "__len__") or hasattr(self.X, "shape") else data.X, rows)
+        return estimator, X, take_samples(self.y, rows), self.weights_of(rows)
 
-
-def describe_error(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+    def weights_of(self, rows: HostArray) -> Any:
+        return None if self.sample_weight is None else take_samples(self.sample_weight, rows)
 
 
 def _room_for_batches(template: Any, data: Data, limits: Limits) -> int:
@@ -227,9 +243,3 @@ def _room_for_batches(template: Any, data: Data, limits: Limits) -> int:
     n_numbers = data.X.nnz if sp.issparse(data.X) else math.prod(data.X.shape)
     each = 8 * (n_rows**2 + 4 * n_numbers)  # Its entries, and its copies of the data.
     return max(1, limits.budget.allow(data.backend.n_threads * each) // each)
-
-
-def _takes_weights(scorer: Callable[..., float]) -> bool:
-    if hasattr(scorer, "get_metadata_routing"):  # One of scikit-learn's, around a metric that may not.
-        return "sample_weight" in scorer.get_metadata_routing().score.requests
-    return "sample_weight" in inspect.signature(scorer).parameters

@@ -197,6 +197,7 @@ def test_every_library(library):
 
 
 @pytest.mark.parametrize("factor, tol", [(100, 0.1), (1e-4, 1e-3)])
+@pytest.mark.filterwarnings("ignore:The best cell is on the edge")
 def test_the_default_grids_follow_the_scale_of_the_data(factor, tol):
     targets = np.sin(2 * X[:, 0]) + X[:, 1]
     plain, scaled = svm_xp.SVRCV().fit(X, targets), svm_xp.SVRCV(tol=tol).fit(1e3 * X, factor * targets)
@@ -212,7 +213,7 @@ def test_groups_are_routed():
 
 @pytest.mark.parametrize(
     "params, message",
-    [({"Cs": []}, "Cs="), ({"gammas": [1, -1]}, "'gammas'.*-1"), ({"scoring": ["r2"]}, "one")],
+    [({"Cs": []}, "Cs="), ({"gammas": [1, -1]}, "'gammas'.*-1"), ({"scoring": "r3"}, "r3")],
 )
 def test_a_bad_grid_is_refused(params, message):
     with pytest.raises(ValueError, match=message):
