@@ -9,6 +9,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
+from sklearn.preprocessing import StandardScaler
 
 import svm_xp
 from tests import oracle
@@ -102,6 +103,12 @@ def test_a_constant_an_absent_class_and_a_search_are_written(model, weights):
     assert_allclose(svm_xp.from_libsvm("model", n_features=4).predict(X), model.predict(X))
 
 
+def test_a_preprocessor_is_not_silently_left_out():
+    search = svm_xp.SVCCV(Cs=[1], gammas=[1], cv=2, preprocessor=StandardScaler()).fit(X, y)
+    with pytest.raises(ValueError, match=r"no preprocessor.*best_estimator_\[-1\]"):
+        search.to_libsvm("model")
+
+
 def test_the_caller_says_what_the_file_does_not():
     X, y, unseen = write_problem(2, zero_based=True)
     model = svm_xp.SVR().fit(X, y)
@@ -125,10 +132,9 @@ def test_the_caller_says_what_the_file_does_not():
     ],
 )
 def test_a_model_saved_again_is_the_same(name, resave):
-    model = svm_xp.SVC(probability=True).fit(X, y)
-    model.to_libsvm("clean")
+    svm_xp.SVC(probability=True).fit(X, y).to_libsvm("clean")
     Path(name).write_bytes(resave(Path("clean").read_bytes()))
-    assert_allclose(svm_xp.from_libsvm(name).predict_proba(X), model.predict_proba(X), atol=1e-12)
+    assert_array_equal(svm_xp.from_libsvm(name).predict_proba(X), svm_xp.from_libsvm("clean").predict_proba(X))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +164,9 @@ def test_a_wrong_model_file_says_what_is_wrong(edit, message):
     "params, labels, message",
     [
         ({"kernel": "laplacian"}, y, "no laplacian kernel"),
+        ({"kernel": "cosine"}, y, "no cosine kernel"),
         ({"kernel": np.inner}, y, "no callable kernel"),
+        ({}, np.column_stack([y, y > 0]), "y had 2 columns"),
         ({"multiclass": "ovr"}, y, "multiclass='ovr'"),
         ({}, y.astype(str), "integers, and classes_ holds '0'.*LabelEncoder"),
         ({}, y * 2**31, "holds 2147483648"),

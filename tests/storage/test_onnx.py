@@ -60,6 +60,13 @@ def test_a_search_is_exported(search):
     assert_allclose(through_onnx(search.fit(X, y))[0].ravel(), search.predict(UNSEEN), atol=1e-4)
 
 
+def test_a_search_is_exported_with_its_preprocessor():
+    search = svm_xp.SVCCV(Cs=[1, 2], gammas=[0.2], probability=True, preprocessor=StandardScaler()).fit(X * 9, y)
+    labels, chances = through_onnx(search)
+    assert_array_equal(labels, search.predict(UNSEEN))
+    assert_allclose(chances, search.predict_proba(UNSEEN), atol=6e-3)
+
+
 @pytest.mark.parametrize(
     "model, message",
     [

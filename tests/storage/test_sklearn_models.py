@@ -107,7 +107,9 @@ def test_from_sklearn_refuses_what_it_cannot_convert():
         svm_xp.from_sklearn(svm.SVC().fit(X, y, y > 0))
 
 
-@pytest.mark.parametrize("name, value", [("kernel", "laplacian"), ("multiclass", "ovr")])
+@pytest.mark.parametrize(
+    "name, value", [("multiclass", "ovr"), *(("kernel", name) for name in ("laplacian", "cosine", "tanimoto", "chi2"))]
+)
 def test_to_sklearn_refuses_what_it_lacks(name, value):
     with pytest.raises(ValueError, match=f"no counterpart in scikit-learn.*{value}"):
-        svm_xp.SVC(**{name: value}).fit(X, y).to_sklearn()
+        svm_xp.SVC(**{name: value}).fit(np.abs(X), y).to_sklearn()
