@@ -66,6 +66,7 @@ def reading_lines(path: FilePath, expected: str) -> Iterator[Lines]:
             raise ValueError(f"{path} is not ASCII or UTF-8 text ({error}). Save it again as UTF-8.") from error
         except (ValueError, OverflowError) as error:
             shown, reason = lines.text.strip()[:60], str(error)[:200].rstrip(".")
-            raise ValueError(f"{path}, line {lines.number} ({shown!r}): {reason}. {expected}") from error
+            place = f", line {lines.number} ({shown!r})" if lines.number else " is empty"
+            raise ValueError(f"{path}{place}: {reason}. {expected}") from error
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             raise ValueError(f"{path} is truncated or damaged ({error}). Copy it again.") from error

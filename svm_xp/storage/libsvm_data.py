@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.datasets import load_svmlight_file
 
 from svm_xp.backends import HostArray
 from svm_xp.storage.files import FilePath, reading_lines
@@ -30,6 +29,8 @@ def read_data(path: FilePath) -> tuple[Any, HostArray]:
 
 
 def parse_rows(lines: Iterable[str]) -> tuple[Any, HostArray]:
+    from sklearn.datasets import load_svmlight_file  # It would slow down every `import svm_xp`.
+
     # LIBSVM takes an index of 0 like any other, so nothing is shifted or guessed here.
     X, y = load_svmlight_file(_AsFile(lines), zero_based=True)
     return sp.csr_array(X), y

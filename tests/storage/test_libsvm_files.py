@@ -140,7 +140,8 @@ def test_a_model_saved_again_is_the_same(name, resave):
 @pytest.mark.parametrize(
     "edit, message",
     [
-        (lambda text: "", "ends before the line 'SV'"),
+        (lambda text: "", "model is empty"),
+        (lambda text: text[: text.index("SV")], "line 8 .*ends before the line 'SV'"),
         (lambda text: "1 1:0.5\n", r"line 1 .*'1' is not a field.*must be a model file"),
         (lambda text: text[: text.rindex("\n", 0, -1)], "truncated"),
         (lambda text: text + "0.5\n", r"line \d+ \('0.5'\)"),
