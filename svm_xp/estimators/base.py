@@ -236,11 +236,6 @@ class BaseSVM(Storable, BaseEstimator, ABC):
             more than two classes, for `probability=True`, and for several outputs.
         """
         check_is_fitted(self)
-        if self.n_outputs_ > 1:
-            raise ValueError(
-                f"This model has no counterpart in scikit-learn: its y had {self.n_outputs_} columns, and "
-                "scikit-learn's SVMs take one. Fit a model to each column instead."
-            )
         return export.to_sklearn(self, self._model)
 
     def _fitted_state(self) -> dict[str, Any]:
