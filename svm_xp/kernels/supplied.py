@@ -17,6 +17,7 @@ from svm_xp.runtime.spans import spans
 # `K[i, j] - K[j, i]` as a share of the largest entry. The first is float64's rounding, and is ignored. Up to the
 # second, as from float32, the solver treats it as an error of the entries. Beyond, the matrix is no kernel.
 NEGLIGIBLE_ASYMMETRY, MAX_ASYMMETRY = 1e-14, 1e-4
+THIN_PART = slice(None, None, 16)
 
 
 class PrecomputedKernel(Kernel):
@@ -91,6 +92,8 @@ class CallableKernel(Kernel):
         """
         backend = self.backend
         parts = _mixed_parts(len(rows), math.isqrt(backend.tile_entries))
+        if len(parts) > 1:  # The first two parts meet both ways, so one of them is made thin.
+            parts[:1] = parts[0][THIN_PART], np.delete(parts[0], THIN_PART)
         points = [IndexPoints(X, rows[part], backend.real) for part in parts]
         edges = np.cumulative_sum([len(part) for part in parts], include_initial=True).tolist()
         place = [slice(*pair) for pair in itertools.pairwise(edges)]
