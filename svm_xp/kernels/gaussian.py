@@ -9,7 +9,7 @@ import math
 
 from svm_xp.backends import Array, Backend, DType, to_host
 from svm_xp.backends.formula import Distance, Formula
-from svm_xp.kernels.points import Points
+from svm_xp.kernels.points import DensePoints, Points
 from svm_xp.runtime.spans import spans
 
 # Beyond this |z|^2 a point is far: a product loses most of float32's digits, or four of full precision.
@@ -41,18 +41,19 @@ def fill_and_mend(left: Points, right: Points, out: Array, backend: Backend) -> 
     xp, (height, width) = backend.xp, out.shape[-2:]
     norms = -2 * left.offsets[..., None]
     far = norms > FAR
-    most_pairs = FEW_PAIRS * math.prod(out.shape) + math.prod(far.shape)
+    most_pairs = int(FEW_PAIRS * math.prod(out.shape)) + math.prod(far.shape)
     places = None
     if to_host(xp.mean(xp.astype(far, norms.dtype))) > FEW_POINTS:
-        places = _pairs_that_may_not_vanish(left, right, norms, out.shape, backend)
-        out[...] = 0.0
-    if places is None or places.shape[0] > most_pairs:
+        places = _pairs_that_may_not_vanish(left, right, norms, most_pairs, backend)
+    if places is None:
         left.products_into(right, out)
         doubtful = out > xp.where(far, VANISHING_EXPONENT - PRODUCT_ERROR * norms, xp.inf)
         backend.apply("exp", out)
         (places,) = xp.nonzero(xp.reshape(doubtful, (-1,)))
         if places.shape[0] > most_pairs:
             return False
+    else:
+        out[...] = 0.0
 
     for some in spans(places.shape[0], backend.tile_entries // 4 // left.width):
         rows, columns = places[some] // width, places[some] % width
@@ -62,12 +63,17 @@ def fill_and_mend(left: Points, right: Points, out: Array, backend: Backend) -> 
     return True
 
 
-def _pairs_that_may_not_vanish(
-    left: Points, right: Points, norms: Array, shape: tuple[int, ...], backend: Backend
-) -> Array:
-    """Their flat places. Among far points nearly every entry is zero, and float32 is enough to find the others."""
+def _pairs_that_may_not_vanish(left: Points, right: Points, norms: Array, most: int, backend: Backend) -> Array | None:
+    """Their flat places, or None if there are more than `most`.
+
+    Among far points nearly every entry is zero, and float32 is enough to find the others.
+    """
     xp, rough = backend.xp, left.rough()
-    exponents = backend.empty(shape, rough.dtype)
-    rough.products_into(rough if right is left else right.rough(), exponents)
+    other = rough if right is left else right.rough()
     least = xp.astype(VANISHING_EXPONENT - ROUGH_PRODUCT_ERROR * norms, rough.dtype)
-    return xp.nonzero(xp.reshape((exponents > least) | ~xp.isfinite(exponents), (-1,)))[0]
+    if isinstance(rough, DensePoints) and norms.ndim == 2 and rough.width <= backend.fused_shape[0]:
+        return backend.products_above(rough.swapped(), other.array, least, most)
+    exponents = backend.empty((*norms.shape[:-1], len(right)), rough.dtype)
+    rough.products_into(other, exponents)
+    (places,) = xp.nonzero(xp.reshape((exponents > least) | ~xp.isfinite(exponents), (-1,)))
+    return places if places.shape[0] <= most else None

@@ -80,9 +80,9 @@ class DensePoints:
             out += offsets[..., None]
             out += offsets[..., None, :]
         elif len(self) <= len(other):
-            self.backend.product_into(self._swapped(), other.array, out)
+            self.backend.product_into(self.swapped(), other.array, out)
         else:
-            self.backend.product_into(self.array, other._swapped(), out)
+            self.backend.product_into(self.array, other.swapped(), out)
 
     def distances_into(self, other: "DensePoints", distance: Distance, out: Array) -> None:
         left, right = self.coordinates, other.coordinates
@@ -103,7 +103,8 @@ class DensePoints:
         """`vectors @ z.T`."""
         return vectors @ self.coordinates.T
 
-    def _swapped(self) -> Array:
+    def swapped(self) -> Array:
+        """The rows as `[z, 1, u]`."""
         swapped = self.backend.xp.asarray(self.array, copy=True)
         swapped[..., -2], swapped[..., -1] = self.array[..., -1], self.array[..., -2]
         return swapped

@@ -81,6 +81,16 @@ def test_distances(library, dtype, rng, height, width, distance):
     assert_close(out, expected, dtype)
 
 
+@given(rngs, sizes, sizes)
+def test_products_above(library, dtype, rng, height, width):
+    left, right = rng.integers(-5, 6, (height, 7)), rng.integers(-5, 6, (width, 7))
+    least = rng.integers(-9, 60, (height, 1))
+    arrays = [upload(library.backend, array, dtype) for array in (left, right, least)]
+    expected = np.flatnonzero(left @ right.T > least)
+    assert_array_equal(np.sort(to_host(library.backend.products_above(*arrays, expected.size))), expected)
+    assert not expected.size or library.backend.products_above(*arrays, expected.size - 1) is None
+
+
 @given(rngs, sizes, sizes, st.sampled_from([1, 5]))
 def test_bit_products(library, dtype, rng, height, width, n_words):
     left, right = (rng.random((n, 64 * n_words)) < rng.choice([0, 0.1, 0.5, 1], (n, 1)) for n in (height, width))

@@ -25,6 +25,11 @@ class CompiledCpuBackend(CpuBackend):
         """Numba takes a while to import, so that waits for the first use."""
         return import_module("svm_xp.backends.numba.loops")
 
+    def products_above(self, left: Array, right: Array, least: Array, most: int) -> Array | None:
+        places = np.empty(most, np.int64)
+        count = self.loops.list_products_above(left, right, least[:, 0].copy(), places)
+        return places[:count] if count >= 0 else None
+
     @property
     def integer_lanes(self) -> int:
         return self.loops.LANES

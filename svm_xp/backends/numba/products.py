@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from svm_xp.backends.numba.compiler import helper, like, loop
-from svm_xp.backends.numba.vectors import VECTOR_BYTES, add_shared_bits, aligned_zeros, load, store
+from svm_xp.backends.numba.vectors import VECTOR_BYTES, add_scaled, add_shared_bits, aligned_zeros, load, store
 
 # Rows summed in registers before the result goes back to memory.
 GROUP = 8
@@ -90,3 +90,29 @@ def bit_products_into(left: Any, left_offsets: Any, right: Any, right_offsets: A
             row, offset = out[i, first : first + width], left_offsets[i]
             for t in range(offsets.size):
                 row[t] = like(np.int32(counts[t]), offset) + (offset + offsets[t])
+
+
+@loop
+def list_products_above(left: Any, right: Any, least: Any, places: Any) -> int:
+    """Return their number, or -1 if `places` is too short. No product is stored. The panel ends with zeros."""
+    n_features, width, count = left.shape[1], VECTOR_BYTES // left.itemsize, 0
+    panel, products = aligned_zeros((n_features + 1) * width, left), aligned_zeros(width, left)
+    for first in range(0, len(right), width):
+        n_own = min(width, len(right) - first)
+        for t in range(n_own):
+            for feature in range(n_features):
+                panel[feature * width + t] = right[first + t, feature]
+        for i in range(len(left)):
+            total, has_any = load(panel, n_features * width), False
+            for feature in range(n_features):
+                total = add_scaled(total, left[i, feature], load(panel, feature * width))
+            store(products, 0, total)
+            for t in range(width):
+                has_any |= products[t] > least[i]
+            for t in range(n_own * has_any):
+                if products[t] > least[i]:
+                    if count == places.size:
+                        return -1
+                    places[count] = i * len(right) + first + t
+                    count += 1
+    return count

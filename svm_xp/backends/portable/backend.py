@@ -254,6 +254,14 @@ class Backend:
         """The error of `product_into` on rows so wide, as a multiple of what plain float32 makes."""
         return 1.0
 
+    def products_above(self, left: Array, right: Array, least: Array, most: int) -> Array | None:
+        """The flat places, in any order, where `left @ right.T` is above its row's `least`. None if more than `most`.
+
+        A compiled form makes no tile. Only those have a `fused_shape`.
+        """
+        (places,) = self.xp.nonzero(self.xp.reshape(left @ right.T > least, (-1,)))
+        return places if places.shape[0] <= most else None
+
     @property
     def integer_lanes(self) -> int:
         """The 32-bit sums over which `integer_products_into` spreads a product, or 0 if floats are as quick."""
