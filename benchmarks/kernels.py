@@ -67,16 +67,24 @@ PROBLEMS = {
 }
 
 
+def prepared(kernel, X):
+    X = np.asarray(X.toarray() if sp.issparse(X) else X, np.float32)
+    return normalize(X) if kernel == "cosine" else X
+
+
 def gram_matrix(kernel, A, B, gamma):
-    """Float32 arithmetic on all cores, and a float64 result, which is what LIBSVM reads. BLAS halves `A @ A.T`."""
+    """Float32 arithmetic on all cores, and a float64 result, which is what LIBSVM reads. Symmetry halves a square."""
     is_square = A is B
-    A, B = (np.asarray(side.toarray() if sp.issparse(side) else side, np.float32) for side in (A, B))
-    A, B = (normalize(A), normalize(B)) if kernel == "cosine" else (A, B)
-    products = None if kernel == "chi2" else A @ (A if is_square else B).T
+    A = prepared(kernel, A)
+    B = A if is_square else prepared(kernel, B)
+    products = None if kernel == "chi2" else A @ B.T
     K, norms, other_norms = np.empty((len(A), len(B))), np.vecdot(A, A), np.vecdot(B, B)
 
     def fill(rows):
-        if kernel == "chi2":
+        if kernel == "chi2" and is_square:
+            K[rows, rows.start :] = tile = chi2_kernel(A[rows], B[rows.start :], gamma=gamma)
+            K[rows.start :, rows] = tile.T
+        elif kernel == "chi2":
             K[rows] = chi2_kernel(A[rows], B, gamma=gamma)
         elif kernel == "tanimoto":
             K[rows] = products[rows] / (norms[rows, None] + other_norms - products[rows])
