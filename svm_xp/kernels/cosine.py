@@ -37,7 +37,11 @@ class CosineKernel(ProductKernel):
         return Embedding(points, size, summing_noise(points))
 
     def quick_embedding(self, X: Any, rows: HostArray, *, may_round: bool) -> tuple[Embedding, DType] | None:
-        return None if self.needs_no_entries(rows) else super().quick_embedding(X, rows, may_round=may_round)
+        """Only for a problem that is one block, and so may not round. `sums` is quickest in full precision."""
+        return None if may_round else super().quick_embedding(X, rows, may_round=False)
+
+    def needs_no_entries(self, points: Points) -> bool:
+        return True
 
     def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
         return self.tiled_sums(targets, sources, weights)

@@ -196,9 +196,6 @@ class ProductKernel(FeatureKernel):
     def formula(self, left: Points, right: Points) -> Formula:
         return Formula()
 
-    def needs_no_entries(self, points: Points) -> bool:
-        return len(points) > ROWS_PER_LINEAR_FEATURE * self.centring.width
-
     def sums(self, targets: Points, sources: Points, weights: Array, negligible: float = 0.0) -> Array:
         if targets.dtype != self.backend.real:
             return super().sums(targets, sources, weights)
@@ -207,6 +204,9 @@ class ProductKernel(FeatureKernel):
 
 class LinearKernel(ProductKernel):
     """`x @ y`."""
+
+    def needs_no_entries(self, points: Points) -> bool:
+        return len(points) > ROWS_PER_LINEAR_FEATURE * self.centring.width
 
 
 class AffineKernel(FeatureKernel):

@@ -210,12 +210,12 @@ class IndexPoints:
         return IndexPoints(self.source, self.rows[part], self.dtype)
 
 
-def summing_noise(points: "Points") -> HostArray:
+def summing_noise(points: DensePoints | SparsePoints) -> HostArray:
     """A factor for each point's noise, where the terms of a comparison can all be equal, and so all round one way."""
     if isinstance(points, SparsePoints):
         n_terms = np.diff(points.sparse.matrix.indptr)[points.sparse.rows]
-    else:  # Integers are added exactly.
-        n_terms = np.full(len(points), points.width if isinstance(points, DensePoints) else 0)
+    else:
+        n_terms = np.full(len(points), points.width)
     return np.sqrt(1 + n_terms / TERMS_PER_ROUNDING)
 
 

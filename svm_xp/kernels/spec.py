@@ -53,6 +53,4 @@ class KernelSpec:
         centred = self.name in ("rbf", "laplacian") or (self.name == "linear" and zero_sum)
         kind, sparsify = FORMULAS[self.name], sparsify and self.name != "laplacian"
         centring = kind.centring_type(backend, X, rows, centred=centred, sparsify=sparsify)
-        kernel = kind(centring, self.gamma, self.degree, self.coef0)
-        kernel.may_use_float32 = training or self.name != "cosine"  # Its predictions need no entries.
-        return kernel
+        return kind(centring, self.gamma, self.degree, self.coef0)

@@ -15,6 +15,7 @@ import svm_xp
 from svm_xp.backends import backend_of, to_host
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.bits import BitPoints
+from svm_xp.kernels.rounding import SAFETY
 from tests import oracle
 from tests.data import ESTIMATORS, outputs
 
@@ -92,10 +93,9 @@ def test_quick_entries_keep_to_their_stated_error(kernel, form, n_features, kind
     gamma = oracle.numeric_gamma(svm_xp.SVC(kernel="chi2"), X, None)
     with backend.running(1):
         kernel_at_work = bound(backend, kernel, form(X), gamma)
-        for dtype in [np.float32, np.int16][: 1 + kernel_at_work.gains_from_integers]:
-            points, _, noise = embedded(kernel_at_work, form(X), dtype)
-            errors = np.abs(kernel_at_work.entries(points, points) - definition(kernel, X, X, gamma))
-            assert (errors / (points.eps * np.outer(noise, noise))).max() <= 5
+        points, _, noise = embedded(kernel_at_work, form(X), np.float32)
+        errors = np.abs(kernel_at_work.entries(points, points) - definition(kernel, X, X, gamma))
+    assert (errors / (points.eps * np.outer(noise, noise))).max() <= SAFETY
 
 
 @each_kernel
