@@ -93,8 +93,8 @@ def newest(session):
 def oldest(session):
     """The tests on the lower bound of every dependency."""
     bounds = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
-    # scikit-learn 1.6 finds no names in the frames of polars 2.
-    session.install(".[test]", "polars<2", *(bound.replace(">=", "==") for bound in bounds))
+    # scikit-learn 1.6 reads the names of a frame through a protocol that later releases of polars deprecate.
+    session.install(".[test]", "polars<1.40", *(bound.replace(">=", "==") for bound in bounds))
     session.run(*ON_NUMPY)
 
 

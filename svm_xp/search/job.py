@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from sklearn import config_context, get_config
 from sklearn.model_selection import ParameterGrid
 
-from svm_xp.backends import HostArray, is_device_array
+from svm_xp.backends import HostArray
 from svm_xp.estimators import fitting
 from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.samples import take_samples
@@ -221,7 +221,7 @@ class Job:
     def question(self, estimator: Any, data: Data, fold: int, side: int) -> Question:
         """The scorer gets the rows as the caller holds them."""
         train, rows = self.splits[fold][TRAIN], self.splits[fold][side]
-        if estimator._known_sums is not None and is_device_array(self.X):
+        if estimator._known_sums is not None and not hasattr(estimator, "feature_names_in_"):
             X = np.broadcast_to(0.0, (len(rows), *estimator.shape_fit_[1:]))  # Only its shape is looked at.
         elif estimator.kernel == "precomputed":
             backend = data.backend

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
+import numpy as np
+from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 
 Scorer = Callable[..., Any]
@@ -46,7 +48,9 @@ class Scoring:
         self.is_plain = all(map(_is_scikit_learns, by_name.values()))
         self.one_at_a_time = ProcessLock()  # A scorer need not be safe for threads.
         self._calls = [(name, scorer, _takes_weights(scorer)) for name, scorer in by_name.items()]
-        if self.is_plain and len(by_name) > 1:  # Together, they ask for each kind of prediction once.
+        if is_classifier(estimator) and scoring in (None, "accuracy"):
+            self._calls = [(None, _accuracy, True)]
+        elif self.is_plain and len(by_name) > 1:  # Together, they ask for each kind of prediction once.
             groups: dict[bool, dict[Any, Scorer]] = {}
             for name, scorer, takes_weights in self._calls:
                 groups.setdefault(takes_weights, {})[name] = scorer
@@ -76,6 +80,12 @@ class Scoring:
         if self.error_score == "raise" or isinstance(error, FATAL):
             raise error
         return f"{type(error).__name__}: {error}"
+
+
+def _accuracy(estimator: Any, X: Any, y: Any, sample_weight: Any = 1.0) -> float:
+    """`accuracy_score` would check the labels again for every cell, which is a tenth of a small search."""
+    is_right = estimator.predict(X) == np.ravel(y)
+    return float(np.average(is_right, weights=np.broadcast_to(sample_weight, is_right.shape)))
 
 
 def _is_scikit_learns(scorer: Scorer) -> bool:

@@ -6,6 +6,7 @@ import warnings
 import joblib
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse as sp
 import sklearn
@@ -16,7 +17,7 @@ from sklearn.exceptions import FitFailedWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
-from sklearn.metrics import make_scorer, max_error
+from sklearn.metrics import accuracy_score, make_scorer, max_error
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -137,6 +138,14 @@ def test_only_the_metrics_that_take_weights_get_them(preprocessor, own_scorer):
     expected["max"] = max_error(y[test], model.predict(X[test]))
     for name in scoring:
         assert search.cv_results_[f"mean_test_{name}"][search.best_index_] == pytest.approx(expected[name], abs=1e-5)
+
+
+@pytest.mark.parametrize("form", [list, pd.Series, pd.Categorical, pl.Series])
+def test_the_default_score_is_accuracy_for_labels_in_any_form(form):
+    labels, weights = form(["abc"[label] for label in y]), pd.Series(1.0 + y, index=np.arange(150)[::-1])
+    quick, _ = searches()
+    checked, _ = searches(scoring=make_scorer(accuracy_score))
+    assert_same(quick.fit(X, labels, weights), checked.fit(X, labels, weights))
 
 
 def fails_if_large(y, predicted):
