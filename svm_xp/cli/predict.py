@@ -1,6 +1,5 @@
 """`svm-xp predict`: apply a model file to a data file."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,11 +39,12 @@ def run(options: dict[str, Any], files: list[str]) -> None:
         estimator.set_params(device=options["device"], n_threads=options["n_threads"])
         if options["probability"] and labels is not None:
             chances = estimator.predict_proba(X)
+            chances = chances[:, np.searchsorted(estimator.classes_, labels)]
             predicted, header = labels[chances.argmax(axis=1)], " ".join(map(str, ["labels", *labels]))
             formats = ["%d"] + ["%g"] * len(labels)
             np.savetxt(file, np.column_stack([predicted, chances]), formats, header=header, comments="")
         else:
-            predicted = estimator.predict(X) if labels is None else labels[estimator.predict(X)]
+            predicted = estimator.predict(X)
             file.write("".join(f"{value:.17g}\n" for value in predicted.tolist()).encode())
 
     if is_regressor(estimator):
@@ -59,12 +59,10 @@ def run(options: dict[str, Any], files: list[str]) -> None:
 
 
 def _on_shared_columns(model: LibsvmModel, X: Any, path: str) -> tuple[Any, Any]:
-    """An estimator that predicts places in the model's list of labels, and the samples in its columns.
+    """The model's estimator, and the samples in its columns.
 
     What either file lacks is zero. A feature that only the samples have still counts in the RBF kernel's distances.
     """
-    if model.labels is not None:
-        model = replace(model, labels=np.arange(len(model.labels)))
     needed = columns_needed(model, first_index=0)
     if model.vectors is not None:
         width = max(needed, X.shape[1])

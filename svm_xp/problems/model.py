@@ -30,6 +30,8 @@ class Model:
     # The slope and offset that turn a decision into log odds. A one-vs-rest machine may also have a slope on the tanh
     # of its decision, and then one on the decision of each other machine of its column.
     calibration: HostArray | None = None
+    # For a classifier that LIBSVM fitted, the class numbers in its order: see `LibsvmDecider`.
+    libsvm_order: HostArray | None = None
 
     def machine_coefficients(self) -> Any:
         """`dual_coef` unpacked, as a sparse `(machines, support vectors)` matrix."""

@@ -17,6 +17,7 @@ from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.rounding import FLOAT32_EPS, NEGLIGIBLE_ENTRY, SAFETY, Rounding, overflow_error
 from svm_xp.kernels.samples import check_finite, count_samples, moved_samples
 from svm_xp.problems.decisions import decider_for
+from svm_xp.problems.libsvm_decisions import LibsvmDecider
 from svm_xp.problems.linear import WeightVectors
 from svm_xp.problems.model import Model
 from svm_xp.runtime.spans import spans
@@ -94,7 +95,8 @@ class Predictor:
 
     def __init__(self, model: Model, backend: Backend, home: Backend, known_sums: Array, *, sparsify: bool) -> None:
         self.model, self.backend, self.home, self._known_sums = model, backend, home, known_sums
-        self.decider = decider_for(model.scheme, backend)
+        scheme, order = model.scheme, model.libsvm_order
+        self.decider = decider_for(scheme, backend) if order is None else LibsvmDecider(scheme, backend, order)
         self._expansions: dict[bool, Expansion] = {}
         self.kernel: Kernel | None = None
         if model.coef is not None:

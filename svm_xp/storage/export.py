@@ -92,6 +92,7 @@ def copy_from_sklearn(source: Any, estimator: Any, svm_type: str) -> Any:
         source.shape_fit_,
         feature_names=copy.copy(getattr(source, "feature_names_in_", None)),
         class_weight=None if labels is None else source.class_weight_.copy(),
+        libsvm_order=None if labels is None else np.arange(len(labels)),  # Its LIBSVM couples even two classes.
         steps=np.array(source.n_iter_, np.int64, ndmin=1),
         status=np.full(len(rho), Status.MAX_ITER if source.fit_status_ else Status.CONVERGED, np.int64),
     )

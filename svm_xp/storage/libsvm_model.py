@@ -84,13 +84,18 @@ class LibsvmModel:
             prob_a, prob_b = (model.calibration[:, 0], None) if labels is None else (estimator.probA_, estimator.probB_)
         svm_type = next(key for key, name in SVM_TYPES.items() if name == public_name(estimator))
         coefficients, rho = sign * model.dual_coef, -sign * model.intercept
-        return cls(
+        own = cls(
             svm_type, model.kernel, labels, model.n_support, model.support, vectors, coefficients, rho, prob_a, prob_b
         )
+        return own if model.libsvm_order is None else own.with_class_order(model.libsvm_order)
 
     def load_into(self, estimator: Any, shape_fit: tuple[int, ...], **known: Any) -> Any:
         """Make `estimator` this model. `known` has further fields of the stored format, such as `feature_names`."""
-        ordered = self if self.labels is None else self.with_class_order(np.argsort(self.labels))
+        ordered = self
+        if self.labels is not None:
+            ordered = self.with_class_order(order := np.argsort(self.labels))
+            if len(order) > 2:  # Two have no ties, and LIBSVM takes their sigmoid as it is.
+                known["libsvm_order"] = np.argsort(order)
         estimator._restore(ordered._as_stored(shape_fit) | known)  # It checks that the parts fit together.
         return estimator
 

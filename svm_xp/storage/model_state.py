@@ -24,6 +24,7 @@ def describe(estimator: Any, model: Model, classes: HostArray | None) -> dict[st
         "coef0": kernel.coef0,
         "one_vs_rest": model.scheme.one_vs_rest,
         "class_counts": np.array(model.scheme.class_counts) if isinstance(model.scheme, ManyColumns) else None,
+        "libsvm_order": model.libsvm_order,
         "support_vectors": moved_samples(vectors, backend_of(None)) if callable(kernel.name) else _plain(vectors),
         "coef": _plain(model.coef),
         "shape_fit": list(estimator.shape_fit_),
@@ -45,6 +46,7 @@ def restore(fitted: dict[str, Any], is_classifier: bool) -> tuple[Model, dict[st
         scheme=scheme_for(counts, one_vs_rest=bool(fitted["one_vs_rest"])),
         support_vectors=_matrix(fitted["support_vectors"]),
         coef=_matrix(fitted["coef"]),
+        libsvm_order=fitted.get("libsvm_order"),
         **{name: fitted[name] for name in ARRAYS},
     )
     _require(names is None or names.shape == shape[1:], "the feature names do not match the features")
@@ -100,6 +102,9 @@ def _check(model: Model, shape: tuple[int, ...]) -> None:
     if model.calibration is not None:
         has_rivals = model.calibration.shape[1:] != (2,)  # Format 1 has none.
         expected["calibration"] = (scheme.n_machines, scheme.calibration_width if has_rivals else 2), "f"
+    if model.libsvm_order is not None:
+        expected["libsvm_order"] = (scheme.n_classes,), "i"
+        _require(set(model.libsvm_order.tolist()) == set(range(scheme.n_classes)), "libsvm_order lacks a class")
     for field, (wanted, kind) in expected.items():
         array = getattr(model, field)
         _require(array.shape == wanted, f"{field} has shape {array.shape}, not {wanted}")

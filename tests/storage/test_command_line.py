@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from svm_xp.cli import main
-from tests.storage.libsvm_tools import libsvm, read_chances, write_problem
+from tests.storage.libsvm_tools import libsvm, write_problem
 
 NUMBER = r"-?\d+\.?\d*(?:e[-+]\d+)?"
 
@@ -67,15 +67,13 @@ def test_prediction_writes_and_prints_what_libsvm_does(ours, flags):
     assert ours("predict", "-q", "test", "model", "ours") == ""
 
 
-@pytest.mark.parametrize("n_classes, tolerance", [(2, 1e-6), (4, 5e-3)])  # LIBSVM stops coupling the pairs early.
-def test_probabilities(ours, n_classes, tolerance):
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_probabilities(ours, n_classes):
     write_problem(n_classes)
     assert ours("train", "-q", "-b", 1, "train", "model") == ""
     ours("predict", "-b", 1, "test", "model", "ours")
     libsvm("predict", "-b", 1, "test", "model", "theirs")
-    assert len({Path(name).read_text().splitlines()[0] for name in ("ours", "theirs")}) == 1
-    assert_allclose(read_chances("ours"), read_chances("theirs"), atol=tolerance)
-    assert np.mean(np.loadtxt("ours", skiprows=1)[:, 0] == np.loadtxt("theirs", skiprows=1)[:, 0]) > 0.99
+    assert_same_text(Path("ours").read_text(), Path("theirs").read_text(), atol=1e-6)
 
 
 def test_a_regressor_estimates_its_errors(ours):

@@ -22,13 +22,6 @@ PROBLEMS = [(name, 2) for name in TYPES] + [("SVC", 4), ("NuSVC", 3)]
 X, y = blobs(60, 3, seed=3)
 
 
-def has_clear_vote(model, X):
-    if len(getattr(model, "classes_", ())) < 3:
-        return np.ones(len(X), bool)
-    votes = np.sort(model.decision_function(X).round())
-    return votes[:, -1] > votes[:, -2]
-
-
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("name, n_classes", PROBLEMS)
 def test_libsvm_predicts_the_same_with_our_model(name, n_classes, kernel):
@@ -46,9 +39,8 @@ def test_we_predict_the_same_with_a_model_of_libsvm(name, n_classes, kernel):
     libsvm("train", "-s", TYPES.index(name), "-t", KERNELS.index(kernel), "-d", 2, "-r", 0.25, "train", "model")
     libsvm("predict", "test", "model", "out")
     model = svm_xp.from_libsvm("model", n_features=X.shape[1])
-    clear = has_clear_vote(model, unseen)
-    assert type(model).__name__ == name and clear.mean() > 0.7
-    assert_allclose(model.predict(unseen)[clear], np.loadtxt("out")[clear], atol=1e-9)
+    assert type(model).__name__ == name
+    assert_allclose(model.predict(unseen), np.loadtxt("out"), atol=1e-9)
     assert_array_equal(getattr(model, "classes_", []), np.sort(getattr(model, "classes_", [])))
 
 
@@ -58,9 +50,23 @@ def test_probabilities_go_both_ways(n_classes, tolerance):
     ours = svm_xp.SVC(probability=True).fit(X, y)
     ours.to_libsvm("ours")
     libsvm("train", "-b", 1, "train", "theirs")
-    for model, path in (ours, "ours"), (svm_xp.from_libsvm("theirs"), "theirs"):
+    for model, path, allowed in (ours, "ours", tolerance), (svm_xp.from_libsvm("theirs"), "theirs", 1e-6):
         libsvm("predict", "-b", 1, "test", path, "out")
-        assert_allclose(model.predict_proba(unseen), read_chances("out"), atol=tolerance)
+        assert_allclose(model.predict_proba(unseen), read_chances("out"), atol=allowed)
+
+
+def test_tied_votes_follow_the_order_of_the_file_on_any_device(library):
+    _, _, unseen = write_problem(4)
+    libsvm("train", "-b", 1, "-c", 100, "train", "theirs")
+    svm_xp.from_libsvm("theirs").save("model.npz")
+    model = svm_xp.load("model.npz")
+    model.to_libsvm("ours")
+    for path in "theirs", "ours":
+        libsvm("predict", "test", path, "out")
+        assert_array_equal(oracle.to_numpy(model.predict(library.array(unseen))), np.loadtxt("out"))
+        libsvm("predict", "-b", 1, "test", path, "chances")
+        assert_allclose(oracle.to_numpy(model.predict_proba(library.array(unseen))), read_chances("chances"), atol=1e-6)
+    assert (model.classes_[model.decision_function(unseen).round().argmax(axis=1)] != np.loadtxt("out")).any()
 
 
 def test_a_regressor_keeps_the_scale_of_its_errors():

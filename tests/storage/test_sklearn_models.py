@@ -66,10 +66,11 @@ def test_from_sklearn_predicts_the_same(name, n_classes, kernel, form):
 def test_probabilities_go_both_ways(n_classes):
     labels = np.array(["d", "a", "c", "b"])[y % n_classes]
     theirs, ours = (library.SVC(probability=True, random_state=0).fit(X, labels) for library in (svm, svm_xp))
-    for source, twin in (theirs, through_file(svm_xp.from_sklearn(theirs))), (ours, ours.to_sklearn()):
+    imported = through_file(svm_xp.from_sklearn(theirs))
+    # scikit-learn stops coupling the pairs early, which only an imported model imitates.
+    for source, twin, tolerance in (theirs, imported, 1e-9), (ours, ours.to_sklearn(), 6e-3):
         assert_array_equal(twin.predict(UNSEEN), source.predict(UNSEEN))
-        # LIBSVM stops coupling the pairs early.
-        assert_allclose(twin.predict_proba(UNSEEN), source.predict_proba(UNSEEN), atol=6e-3)
+        assert_allclose(twin.predict_proba(UNSEEN), source.predict_proba(UNSEEN), atol=tolerance)
 
 
 def test_parameters_come_along_and_no_array_is_shared():
