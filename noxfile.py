@@ -11,7 +11,7 @@ nox.options.sessions = ["lint", "types", "tests", "cupy"]
 ROOT = Path(__file__).parent
 SIMULATOR = ROOT / "tests" / "cupy_sim"
 TORCH = "torch==2.13.0"
-ONNX = "skl2onnx", "onnxruntime"
+ONNX = "skl2onnx", "onnxruntime", "scikit-learn<1.10"  # skl2onnx 1.20 does not import beside 1.10.
 ON_NUMPY = "pytest", "-q", "--libraries=numpy"
 
 
@@ -78,7 +78,7 @@ def cluster(session):
 @nox.session
 def docs(session):
     """The code in the docs and examples, and the tests that need their extra packages."""
-    session.install(".[test,dask]", "jax", "matplotlib", *ONNX)
+    session.install(".[test,dask]", "jax", "matplotlib", "mlflow", "skops", *ONNX)
     session.run(*ON_NUMPY, "-k", "test_docs or onnx or display or cannot_be_written")
 
 

@@ -227,13 +227,13 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         Returns
         -------
         estimator : fitted estimator of `sklearn.svm`
-            It makes the same predictions.
+            It makes the same predictions, and gives probabilities within about 0.005.
 
         Raises
         ------
         ValueError
-            If scikit-learn has no counterpart: for the laplacian kernel, for `multiclass="ovr"` with
-            more than two classes, for `probability=True`, and for several outputs.
+            If scikit-learn has no counterpart: for a kernel that it lacks, for `multiclass="ovr"` with
+            more than two classes, and for several outputs.
         """
         check_is_fitted(self)
         return export.to_sklearn(self, self._model)
