@@ -61,7 +61,7 @@ PROBLEMS = {
     "tanimoto, 35% of bits set": ("tanimoto", lambda: fingerprints(22_000, 0.5, 0.25)),
     "tanimoto, counts": ("tanimoto", lambda: fingerprints(22_000, 0.15, 0.001, counts=True)),
     "chi2, 256 bins": ("chi2", lambda: histograms(12_000, 256, 2000)),
-    "chi2, 4,000 sparse bins": ("chi2", lambda: as_sparse(*histograms(6000, 4000, 100))),
+    "chi2, 2,000 sparse bins": ("chi2", lambda: as_sparse(*histograms(5000, 2000, 100))),
     "cosine, 384 features": ("cosine", lambda: embeddings(22_000, 384)),
     "cosine, 3,072 features": ("cosine", lambda: embeddings(12_000, 3072)),
 }

@@ -43,7 +43,7 @@ def kernel_matrix(model, A, B, gamma):
         either = np.sum(A**2, axis=1)[:, None] + np.sum(B**2, axis=1) - shared
         return np.divide(shared, either, out=np.ones_like(shared), where=either > 0)
     if model.kernel == "chi2":
-        return np.exp(additive_chi2_kernel(gamma * A, gamma * B))
+        return np.exp(additive_chi2_kernel(gamma * A, gamma * B)) if len(B) else np.zeros((len(A), 0))
     argument = gamma * (A @ B.T) + model.coef0
     return np.tanh(argument) if model.kernel == "sigmoid" else argument**model.degree
 
