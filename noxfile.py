@@ -50,6 +50,7 @@ def cupy(session):
         session.install(".[test,dask]", TORCH, "-r", SIMULATOR / "requirements.txt")
         session.run("python", SIMULATOR / "install.py")
     session.log(f"CuPy runs on {place}.")
+    options += [f"--ignore=tests/cluster/test_{name}.py" for name in ("fits", "operation")]  # They use no GPU.
     session.run("pytest", "-q", "--libraries=cupy,cupy-portable", *options, *session.posargs)
     session.log(f"CuPy ran on {place}.")
 
@@ -72,7 +73,7 @@ def registers(session, cuda):
 def cluster(session):
     """Fits and searches on a local Dask cluster."""
     session.install(".[test,dask]", "pyarrow")
-    session.run("pytest", "-q", "tests/estimators/test_cluster.py", *ROOT.glob("tests/cluster"))
+    session.run("pytest", "-q", "tests/estimators/test_cluster.py", "tests/cluster")
 
 
 @nox.session

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from svm_xp.backends import to_host
 from svm_xp.backends.portable.smo import Blocks
 
 ESTIMATORS = ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"]
@@ -30,3 +31,11 @@ def random_blocks(count, size, dtype, n_groups=1, max_steps=10**6, seed=0, C=1):
 def outputs(model, X):
     """The continuous output of any of the estimators."""
     return getattr(model, "decision_function", model.predict)(X)
+
+
+def exact_product(gram, beta):
+    """`K @ beta` in full precision, for problems on an operator's first view."""
+    problems, positions, sums = gram.exact_products(np.zeros(len(beta), int), beta, np.ones(beta.shape, bool))
+    product = np.full(beta.shape, np.nan)
+    product[problems, positions] = to_host(sums)
+    return product

@@ -18,6 +18,7 @@ from svm_xp.backends import (
     HostArray,
     backend_of,
     holder_of_queries,
+    is_device_array,
     select_backend,
     to_host,
     without_compiler,
@@ -78,7 +79,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         check_parameters(self)
-        with fitting.checked(self, X, y, sample_weight) as (data, limits):
+        with fitting.checked_where_it_is(self, X, y, sample_weight) as (data, limits):
             spec, earlier = fitting.kernel_spec(self, data), self._earlier_model(data)
             with progress_bar(self, data.scheme.n_machines * (1 + N_FOLDS * wants_probabilities(self))) as bar:
                 [[fit]] = fitting.fit_grid([(self, None)], [{}], data, spec, limits, bar, earlier)
@@ -112,6 +113,12 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         checked = validation.checked_features(X, backend, self, self.kernel)
         if not callable(self.kernel):
             check_finite(checked)
+        return Data(checked, *self._learn_shapes(X, checked, y, sample_weight), backend, home)
+
+    def _learn_shapes(
+        self, X: Any, checked: Any, y: Any, sample_weight: Any
+    ) -> tuple[HostArray, HostArray, HostArray, Scheme]:
+        """Note the features and classes. Return the labels, targets, weights and scheme of `Data`."""
         n_samples = count_samples(checked)
         for name in "n_features_in_", "feature_names_in_":
             self.__dict__.pop(name, None)
@@ -127,8 +134,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
             )
         labels, targets, scheme = self._checked_targets(y, self.shape_fit_)
         self.n_outputs_ = len(scheme.columns)
-        weights = validation.checked_weights(sample_weight, n_samples)
-        return Data(checked, labels, targets, weights, scheme, backend, home)
+        return labels, targets, validation.checked_weights(sample_weight, n_samples), scheme
 
     def _earlier_model(self, data: Data) -> Model | None:
         """The last model, if its support vectors are still in place. Any start gives a right answer."""
@@ -143,7 +149,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         old, X = model.support_vectors, data.X
         if old is None or callable(model.kernel.name) or callable(self.kernel):
             return model
-        new = X[model.support] if sp.issparse(X) else to_host(data.backend.take(X, model.support))
+        new = to_host(data.backend.take(X, model.support)) if is_device_array(X) else X[model.support]
         old = old if sp.issparse(old) else to_host(old)
         return model if new.shape == old.shape and not (new != old).sum() else None
 

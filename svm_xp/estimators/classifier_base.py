@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from svm_xp.backends import Array, Backend, HostArray, backend_of
 from svm_xp.estimators import validation
 from svm_xp.estimators.base import BaseSVM, squeezed
+from svm_xp.estimators.dask_inputs import lazy_on_dask
 from svm_xp.estimators.parameters import wants_probabilities
 from svm_xp.problems.calibration import Folds
 from svm_xp.problems.model import Model
@@ -39,6 +40,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
     break_ties: bool
     random_state: Any
 
+    @lazy_on_dask
     def predict(self, X: Any) -> Any:
         """Predict the class of each sample.
 
@@ -62,6 +64,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
                 winners = winners + np.array([own.start for own in self._model.scheme.class_spans])
             return _labels_for(self._results_backend(predictor), self._classes[winners])
 
+    @lazy_on_dask
     def decision_function(self, X: Any) -> Any:
         """Evaluate the machines on each sample.
 
@@ -86,6 +89,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         return _by_output(scores, consecutive(widths))
 
     @available_if(_gives_probabilities)
+    @lazy_on_dask
     def predict_proba(self, X: Any) -> Any:
         """Estimate the probability of each class. Near a boundary, the largest may not be that of `predict`.
 
@@ -103,6 +107,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         return self._by_class(self._decisions(X, self._probabilities))
 
     @available_if(_gives_probabilities)
+    @lazy_on_dask
     def predict_log_proba(self, X: Any) -> Any:
         """Estimate the logarithm of the probability of each class.
 

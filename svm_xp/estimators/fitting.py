@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from svm_xp.backends import Backend, HostArray, backend_of
+from svm_xp.cluster.trainer import ClusterData, ClusterTrainer
+from svm_xp.cluster.workers import client_for, computed
+from svm_xp.estimators.dask_inputs import on_cluster
 from svm_xp.estimators.gamma import resolve_gamma
 from svm_xp.kernels import KernelSpec
 from svm_xp.problems.model import Model
@@ -33,9 +36,25 @@ def checked(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[tupl
         yield estimator._checked_data(X, y, sample_weight, backend, home), limits
 
 
+@contextmanager
+def checked_where_it_is(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Data, Limits]]:
+    """`checked`, but with a Dask client active, the rows of a Dask X stay on its cluster."""
+    if (client := client_for(X)) is None:
+        with checked(estimator, *computed(X, y, sample_weight)) as both:
+            yield both
+    else:
+        limits = _limits(estimator, backend_of(None))
+        with on_cluster(estimator, client, X, y, sample_weight, _cache_bytes(estimator)) as data:
+            yield data, limits
+
+
+def _cache_bytes(estimator: Any) -> float | None:
+    return None if isinstance(estimator.cache_size, str) else float(estimator.cache_size) * 2**20
+
+
 def _limits(estimator: Any, backend: Backend) -> Limits:
     return Limits(
-        Budget.of(backend, None if isinstance(estimator.cache_size, str) else float(estimator.cache_size) * 2**20),
+        Budget.of(backend, _cache_bytes(estimator)),
         NO_LIMIT if estimator.max_iter == -1 else min(int(estimator.max_iter), NO_LIMIT),
         bool(estimator.shrinking),
         None if estimator.max_time is None else time.monotonic() + estimator.max_time,
@@ -76,7 +95,8 @@ def fit_grid(
             estimator._calibration_folds(data, np.arange(len(data.weights)) if rows is None else rows, weightings[-1])
         )
     path = [replace(estimator._formulation(), **setting) for setting in settings]
-    trainer = Trainer(data, spec, path[0], limits, np.array(weightings), watcher)
+    kind = ClusterTrainer if isinstance(data, ClusterData) else Trainer
+    trainer = kind(data, spec, path[0], limits, np.array(weightings), watcher)
     return fit_path(trainer, path, estimator.tol, folds, earlier)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
+from svm_xp.backends import Array, Backend, HostArray, backend_of, fusable, to_host
+from svm_xp.cluster.rows import ClusterRows
 from svm_xp.runtime.spans import spans
 
 KERNELS_WITH_GAMMA = ("rbf", "poly", "sigmoid", "laplacian", "chi2")
@@ -22,7 +23,8 @@ def resolve_gamma(gamma: float | str, kernel: Any, X: Any, weights: HostArray, b
         return 1 / X.shape[1]
     # The kernel's exponent must not depend on the units of X. It grows with X**power.
     power = 1 if kernel in ("laplacian", "chi2") else 2
-    mean, spread = _central_moment(X, weights / weights.sum(), power, backend)
+    moment = _over_shards if isinstance(X, ClusterRows) else _central_moment
+    mean, spread = moment(X, weights / weights.sum(), power, backend)
     if spread == 0:
         return 1.0
     if kernel == "chi2":
@@ -35,15 +37,39 @@ def resolve_gamma(gamma: float | str, kernel: Any, X: Any, weights: HostArray, b
     return 1 / (X.shape[1] * spread)
 
 
-def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> tuple[float, float]:
-    """The mean of all entries of X together, and that of `|x - mean| ** power`. Each row counts by its share."""
+def _over_shards(X: ClusterRows, shares: HostArray, power: int, _: Backend) -> tuple[float, float]:
+    """`_central_moment` on a cluster: a pass for the mean, and one for the moment."""
+    totals = np.bincount(X.owner, shares)
+    used = np.flatnonzero(totals)
+
+    def each_shard(about: float | None) -> HostArray:
+        tasks = ((X.addresses[n], _of_shard, X.shards[n], shares[X.owner == n] / totals[n], power, about) for n in used)
+        return np.array(X.workers.gather([X.workers.submit(*task) for task in tasks])).T
+
+    means = each_shard(None)[0]
+    mean = float(means[0] + totals[used] @ (means - means[0]))
+    return mean, float(totals[used] @ each_shard(mean)[1])
+
+
+def _of_shard(shard: Any, shares: HostArray, power: int, about: float | None) -> tuple[float, float]:
+    with backend_of(None).running(1):
+        return _central_moment(shard, shares, power, backend_of(None), about)
+
+
+def _central_moment(
+    X: Any, shares: HostArray, power: int, backend: Backend, about: float | None = None
+) -> tuple[float, float]:
+    """The mean of all entries of X together, and that of `|x - mean| ** power`. Each row counts by its share.
+
+    A part of X is told the mean of the whole, to measure `about`.
+    """
     rows, width = np.flatnonzero(shares), X.shape[1]
     if sp.issparse(X):
         counts = np.diff(X.indptr)
         entry_shares = (shares / width).repeat(counts)
         values = np.where(entry_shares > 0, X.data, 0)
         anchor = values[entry_shares.argmax()] if counts[rows].min() == width else 0.0
-        mean = anchor + entry_shares @ (values - anchor)
+        mean = anchor + entry_shares @ (values - anchor) if about is None else about
         of_zeros = shares @ (1 - counts / width) * abs(mean) ** power
         return float(mean), float(entry_shares @ np.abs(values - mean) ** power + of_zeros)
 
@@ -58,7 +84,7 @@ def _central_moment(X: Any, shares: HostArray, power: int, backend: Backend) -> 
         return np.concatenate(backend.map(do_part, parts), axis=1)
 
     sums, squares = per_row(_sums_and_squares, anchor, float(width))
-    mean = float(shares[rows] @ sums) / width
+    mean = float(shares[rows] @ sums) / width if about is None else about - anchor
     if power == 2:
         return anchor + mean, float(shares[rows] @ (squares / width + (sums / width - mean) ** 2))
     return anchor + mean, float(shares[rows] @ per_row(_deviations, anchor, mean)[0]) / width

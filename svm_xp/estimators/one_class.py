@@ -8,6 +8,7 @@ from sklearn.base import OutlierMixin
 
 from svm_xp.backends import Backend, HostArray
 from svm_xp.estimators.base import BaseSVM, public
+from svm_xp.estimators.dask_inputs import lazy_on_dask
 from svm_xp.estimators.docstrings import with_shared_docs
 from svm_xp.estimators.parameters import store_parameters
 from svm_xp.problems.formulations import Formulation, OneClass
@@ -82,6 +83,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         """
         return super().fit(X, y, sample_weight)
 
+    @lazy_on_dask
     def predict(self, X: Any) -> Any:
         """Label each sample +1 for an inlier or -1 for an outlier.
 
@@ -97,6 +99,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         with self._predicting(X) as (predictor, checked):
             return predictor.home.array(2 * predictor.winners(checked).astype(np.intp) - 1)
 
+    @lazy_on_dask
     def decision_function(self, X: Any) -> Any:
         """Score each sample: positive for an inlier and negative for an outlier.
 
@@ -111,6 +114,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         """
         return self._decisions(X)
 
+    @lazy_on_dask
     def score_samples(self, X: Any) -> Any:
         """Score each sample, without the offset that puts the boundary at zero.
 

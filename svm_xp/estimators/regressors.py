@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 from svm_xp.backends import HostArray
 from svm_xp.estimators import validation
 from svm_xp.estimators.base import BaseSVM
+from svm_xp.estimators.dask_inputs import lazy_on_dask
 from svm_xp.estimators.docstrings import with_shared_docs
 from svm_xp.estimators.parameters import store_parameters
 from svm_xp.problems.formulations import EpsilonRegression, Formulation, NuRegression
@@ -20,6 +21,7 @@ from svm_xp.problems.scheme import Scheme, scheme_for
 class BaseRegressor(RegressorMixin, BaseSVM):
     C: float
 
+    @lazy_on_dask
     def predict(self, X: Any) -> Any:
         """Predict the target of each sample.
 

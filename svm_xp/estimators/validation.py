@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from sklearn.utils import check_array, column_or_1d
 
 from svm_xp.backends import Backend, HostArray, backend_of, is_device_array, to_host
+from svm_xp.cluster.workers import computed
 from svm_xp.kernels.samples import count_samples, not_finite
 
 Result = TypeVar("Result")
@@ -179,6 +180,7 @@ def checked_weights(sample_weight: Any, n_samples: int) -> HostArray:
 
 def host_score(metric: Callable[..., Any], y: Any, predicted: Any, sample_weight: Any) -> float:
     """One of scikit-learn's metrics, which take device arrays only when configured to."""
+    y, predicted, sample_weight = computed(y, predicted, sample_weight)
     return float(
         metric(
             host_y(y) if sp.issparse(_sparse_on_host(y)) else on_host(y),

@@ -1,16 +1,18 @@
 """The Gram operator for entries that are slower to compute than to read back."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 
-from svm_xp.backends import Array
+from svm_xp.backends import Array, HostArray
 from svm_xp.gram.index_map import IndexMap
 from svm_xp.gram.plan import Plan
 from svm_xp.gram.row_cache import RowCache
 from svm_xp.gram.source import Source
 from svm_xp.gram.streamed import StreamedGram, Update
 from svm_xp.kernels.formulas import Embedding
+from svm_xp.kernels.points import Points
 from svm_xp.runtime.budget import Budget
 from svm_xp.runtime.spans import spans
 
@@ -37,9 +39,10 @@ class CachedGram(StreamedGram):
         backend, lengths = self.backend, np.diff(self.index.starts).tolist()
         threads = -(-backend.n_own_threads // len(lengths))
         tilings = [spans(n, backend.tile_entries // TILE_ROWS, min(threads, 1 + n // 512)) for n in lengths]
-        return [RowCache(backend, len(self.points), self.plan, tiling, self.points.dtype) for tiling in tilings]
+        n_sources = self.plan.n_sources or len(self.points)
+        return [RowCache(backend, n_sources, self.plan, tiling, self.points.dtype) for tiling in tilings]
 
-    def _multiply(self, updates: list[Update], outs: list[Array]) -> None:
+    def _multiply(self, updates: list[Update], points_of: Callable[[HostArray], Points], outs: list[Array]) -> None:
         backend, dtype, tasks = self.backend, self.points.dtype, []
         for (class_range, rows, weights), out in zip(updates, outs, strict=True):
             cache, targets = self._caches[class_range], self._range_points(class_range)
@@ -63,7 +66,7 @@ class CachedGram(StreamedGram):
                     tile = backend.empty((len(rows), len(targets)), dtype)
                 else:
                     tile = table[first_slot + part.start : first_slot + part.stop, :]
-                self.kernel.fill(self.points.take(rows), targets, tile)
+                self.kernel.fill(points_of(rows), targets, tile)
                 backend.add_weighted_rows(weights, tile, None, sums)
             out[...] = sums
 

@@ -1,7 +1,10 @@
-"""Build the operator that a plan calls for."""
+"""Build the operator that a plan calls for. The `cluster` package registers its own forms of two functions."""
+
+from functools import singledispatch
 
 import numpy as np
 
+from svm_xp.backends import DType
 from svm_xp.gram.cached import CachedGram
 from svm_xp.gram.gathered import GatheredGram
 from svm_xp.gram.index_map import IndexMap
@@ -28,24 +31,36 @@ OPERATORS: dict[str, type[Gram]] = {
 
 def make_gram(source: Source, index: IndexMap, budget: Budget, *, whole: bool, plan: Plan | None = None) -> Gram:
     """Its entries are float32, or from 16-bit integers, where that is quicker and their range allows."""
-    kernel, backend = source.kernel, source.kernel.backend
+    backend = source.kernel.backend
     if backend.host_real == np.float32 and not backend.has_true_float32():
         raise ValueError(
             f"X is on {backend.device}, which has no float64 and is set to round float32 matrix products, so tol "
             "cannot be checked. Switch that rounding (TF32) off, or use device='cpu'."
         )
-    has_no_entries = not whole and isinstance(kernel, LinearKernel) and kernel.needs_no_entries(source.rows)
-    quick = not has_no_entries and gains_from_float32(kernel, index.n_views * index.width**2)
     # Integers leave the free variables to be checked in float64, and in a small problem those are a large share.
-    found = kernel.quick_embedding(source.X, source.rows, may_round=not whole) if quick else None
-    embedding = found[0] if found else source.embed(backend.real)
-    if not embedding.size.max() < np.finfo(backend.host_real).max ** 0.48:
-        raise overflow_error()
+    embedding, _ = embedded(source, quick=wants_quick_entries(source, index, whole=whole), may_round=not whole)
     return _build(
         source, embedding, index, budget, plan or make_plan(source, embedding.points, index, budget, whole=whole)
     )
 
 
+def wants_quick_entries(source: Source, index: IndexMap, *, whole: bool) -> bool:
+    kernel = source.kernel
+    has_no_entries = not whole and isinstance(kernel, LinearKernel) and kernel.needs_no_entries(source.rows)
+    return not has_no_entries and gains_from_float32(kernel, index.n_views * index.width**2)
+
+
+def embedded(source: Source, *, quick: bool, may_round: bool) -> tuple[Embedding, DType]:
+    """The rows as points, and the type that they were embedded with."""
+    backend = source.kernel.backend
+    found = source.kernel.quick_embedding(source.X, source.rows, may_round=may_round) if quick else None
+    embedding, dtype = found or (source.embed(backend.real), backend.real)
+    if not embedding.size.max() < np.finfo(backend.host_real).max ** 0.48:
+        raise overflow_error()
+    return embedding, dtype
+
+
+@singledispatch
 def in_full_precision(gram: Gram) -> Gram:
     """The same operator without float32. It takes over the budget, so `gram` gives up what it has stored."""
     if gram.is_precise:
@@ -73,12 +88,17 @@ def full_matrix_if_due(gram: Gram, n_violators: int) -> Gram:
     return _build(gram.source, embedding, gram.index, gram.budget, plan)
 
 
+@singledispatch
 def restricted(gram: Gram, positions: np.ndarray) -> Gram:
     """The operator for some variables of the only view, in what `gram` leaves of the budget."""
-    rows, budget = gram.index.rows[0, positions], gram.budget.less(gram.held_bytes)
-    embedding, index = gram.embedding.take(rows), IndexMap.identity(len(rows))
-    source, whole = gram.source.take(rows), fits_whole(gram.kernel, len(rows), budget)
-    plan = make_plan(source, embedding.points, index, budget, whole=whole, outer_rows=len(gram.points))
+    rows = gram.index.rows[0, positions]
+    return inner_gram(gram, gram.source.take(rows), gram.embedding.take(rows))
+
+
+def inner_gram(outer: Gram, source: Source, embedding: Embedding) -> Gram:
+    budget, index = outer.budget.less(outer.held_bytes), IndexMap.identity(len(source.rows))
+    whole = fits_whole(outer.kernel, len(source.rows), budget)
+    plan = make_plan(source, embedding.points, index, budget, whole=whole, outer_rows=len(outer.points))
     return _build(source, embedding, index, budget, plan)
 
 

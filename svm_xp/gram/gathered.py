@@ -4,7 +4,7 @@ import numpy as np
 
 from svm_xp.backends import Array, Backend, HostArray, fusable
 from svm_xp.backends.formula import Chosen, Formula
-from svm_xp.gram.index_map import IndexMap
+from svm_xp.gram.index_map import IndexMap, listed
 from svm_xp.gram.operator import Gram, at_positions, mixed_order, row_dots
 from svm_xp.gram.plan import Plan, is_stored_already
 from svm_xp.gram.source import Source
@@ -68,7 +68,7 @@ class GatheredGram(Gram):
             return super().exact_products(views, beta, chosen)
         involved = np.flatnonzero(chosen.any(axis=1))
         rows, beta, chosen = self.index.rows[views[involved]], beta[involved], chosen[involved]
-        (positions, is_listed), (support, has_weight) = _listed(chosen), _listed(beta != 0)
+        (positions, is_listed), (support, has_weight) = listed(chosen), listed(beta != 0)
         mixed = mixed_order(support.shape[1])
         weights = (np.take_along_axis(beta, support, axis=1) * has_weight)[:, mixed]
         sources, targets = (np.take_along_axis(rows, places, axis=1) for places in (support[:, mixed], positions))
@@ -107,15 +107,6 @@ class GatheredGram(Gram):
 
     def _chosen(self, views: HostArray, positions: Array) -> Chosen:
         return Chosen(self._data, at_positions(self.backend, views, self._rows, positions))
-
-
-def _listed(marked: HostArray) -> tuple[HostArray, HostArray]:
-    """The marked positions of each row, padded to one length, and which of them are not padding."""
-    counts = np.count_nonzero(marked, axis=1)
-    is_listed = np.arange(counts.max()) < counts[:, None]
-    positions = np.zeros(is_listed.shape, np.int64)
-    positions[is_listed] = np.flatnonzero(marked) % marked.shape[1]
-    return positions, is_listed
 
 
 @fusable

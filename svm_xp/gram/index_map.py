@@ -12,13 +12,14 @@ class IndexMap:
     twice. Problems with the same view, such as folds, share every kernel entry.
     """
 
-    def __init__(self, starts: HostArray, ranges: HostArray) -> None:
+    def __init__(self, starts: HostArray, ranges: HostArray, least_width: int = 0) -> None:
         self.starts, self.ranges = starts, ranges  # (n_ranges + 1,) and (n_views, 1 or 2)
         lengths = starts[1:] - starts[:-1]
-        self.width = int(lengths.max())
+        self.width = max(int(lengths.max()), least_width)
         within = np.arange(self.width)
         real = within < lengths[:, None]
-        self.range_rows = starts[:-1, None] + within * real  # Padding repeats the first row.
+        # Padding repeats the first row, or any row if the range is empty.
+        self.range_rows = (starts[:-1] * (lengths > 0))[:, None] + within * real
         self.rows = self.range_rows[ranges].reshape(len(ranges), -1)  # (n_views, n_variables)
         self.real = real[ranges].reshape(self.rows.shape)
         self.n_views, self.n_variables = self.rows.shape
@@ -44,3 +45,12 @@ def sum_by_row(rows: HostArray, values: HostArray) -> tuple[HostArray, HostArray
     table = table.reshape(shape)
     used = table.any(axis=0)  # A row's two variables can cancel.
     return (distinct, table) if used.all() else (distinct[used], table[:, used])
+
+
+def listed(marked: HostArray) -> tuple[HostArray, HostArray]:
+    """The marked positions of each row, padded to one length, and which of them are not padding."""
+    counts = np.count_nonzero(marked, axis=1)
+    is_listed = np.arange(counts.max()) < counts[:, None]
+    positions = np.zeros(is_listed.shape, np.int64)
+    positions[is_listed] = np.flatnonzero(marked) % marked.shape[1]
+    return positions, is_listed

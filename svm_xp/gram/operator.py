@@ -1,13 +1,15 @@
 """What every Gram operator offers: blocks, a product, and an exact product."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
 from svm_xp.gram.blocks import build_blocks
 from svm_xp.gram.index_map import IndexMap, sum_by_row
-from svm_xp.gram.plan import BLOCK_SHARE, Plan
+from svm_xp.gram.plan import BLOCK_SHARE, Plan, bytes_of_row
 from svm_xp.gram.source import Source
 from svm_xp.kernels.formulas import Embedding
 from svm_xp.kernels.points import Points
@@ -16,6 +18,17 @@ from svm_xp.runtime.budget import Budget
 from svm_xp.runtime.spans import spans
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class Terms(NamedTuple):
+    """For each problem `p`, the sum of `weights[p, k] * K[rows[p, k]]`. The rows need not be the operator's own."""
+
+    rows: HostArray
+    weights: HostArray
+    points_of: Callable[[HostArray], Points]
+
+    def of(self, problems: HostArray) -> "Terms":
+        return Terms(self.rows[problems], self.weights[problems], self.points_of)
 
 
 @fusable
@@ -49,7 +62,7 @@ class Gram(ABC):
         skips = source.skippable_share > 0 and plan.operator == "streamed" and not self.is_precise
         entry_eps = max(self.backend.eps if self.is_precise else self.points.eps, self.kernel.entry_error)
         self.rounding = Rounding(entry_eps, self.backend.eps, NEGLIGIBLE_ENTRY * skips)
-        self.row_bytes = len(self.points) * (self.backend.host_real.itemsize if self.is_precise else 4)
+        self.row_bytes = bytes_of_row(self.kernel, self.points)
         sample = np.sort(embedding.noise[:: 1 + len(self.points) // 64])
         self.typical_noise = float(sample[len(sample) // 2])
         self._device_rows = self.backend.array(index.rows)
@@ -73,36 +86,44 @@ class Gram(ABC):
     def exact_products(
         self, views: HostArray, beta: HostArray, chosen: HostArray
     ) -> tuple[HostArray, HostArray, Array]:
-        """`exact_product` at least where `chosen`, a mask of `beta`. Return problems, positions and sums."""
+        """`K @ beta` in full precision and with no entry left out, at least where `chosen`, a mask of `beta`.
+
+        Return problems, positions and sums.
+        """
+        return self.exact_sums(views, Terms(self.index.rows[views], beta, self.precise_points), chosen)
+
+    def exact_sums(self, views: HostArray, terms: Terms, chosen: HostArray) -> tuple[HostArray, HostArray, Array]:
+        """`exact_products` for any terms, whose points are in full precision."""
         involved = chosen.any(axis=1)
 
         def of_view(view: int) -> HostArray:
             problems = np.flatnonzero(involved & (views == view))  # They share the kernel's entries.
             positions = np.flatnonzero(chosen[problems].any(axis=0))
-            sums = self.exact_product(view, beta[problems], positions)
+            sums = self._exact_sums_at(self.index.rows[view, positions], terms.of(problems))
             return np.stack(np.broadcast_arrays(problems[:, None], positions, sums)).reshape(3, -1)
 
         problems, positions, sums = np.hstack(self.backend.map(of_view, np.unique(views[involved]).tolist()))
         return problems.astype(np.int64), positions.astype(np.int64), self.backend.array(sums)
 
-    def exact_product(self, view: int, beta: HostArray, positions: HostArray) -> HostArray:
-        """`K[positions] @ beta[p]` in full precision and with no entry left out, for problems of one view."""
-        rows = self.index.rows[view]
-        targets, target_of = np.unique(rows[positions], return_inverse=True)
-        sources, weights = sum_by_row(np.broadcast_to(rows, beta.shape), beta)
+    def _exact_sums_at(self, rows: HostArray, terms: Terms) -> HostArray:
+        targets, target_of = np.unique(rows, return_inverse=True)
+        sources, weights = sum_by_row(terms.rows, terms.weights)
         if not sources.size:
-            return np.zeros((len(beta), len(positions)))
+            return np.zeros((len(weights), len(rows)))
         mixed = mixed_order(len(sources))
-        vectors, weights = self.precise_points(sources[mixed]), self.backend.array(weights[:, mixed])
+        vectors, weights = terms.points_of(sources[mixed]), self.backend.array(weights[:, mixed])
         # Precise points are copies, so only a few tiles' worth is made at a time.
         parts = spans(len(targets), 4 * self.backend.tile_entries // max(1, self.kernel.stacked_width))
         sums = [to_host(self.kernel.sums(self.precise_points(targets[part]), vectors, weights)) for part in parts]
         return np.concatenate(sums, axis=1)[:, target_of]
 
-    def rows(self, positions: Array) -> Array:
-        """`K[positions]` in the only view."""
-        rows = self._device_rows[0, :]
-        return self.backend.xp.take(self.kernel.entries(self.points.take(rows[positions]), self.points), rows, axis=1)
+    def points_at(self, positions: Array) -> Points:
+        """In the only view."""
+        return self.points.take(self._device_rows[0, :][positions])
+
+    def rows(self, points: Points) -> Array:
+        """The kernel of some points with each variable of the only view."""
+        return self.backend.xp.take(self.kernel.entries(points, self.points), self._device_rows[0, :], axis=1)
 
     def coordinates(self, view: int, positions: Array) -> Array:
         """Where the variables' rows are in space."""

@@ -1,6 +1,6 @@
 """Decide once, from the sizes and the backend's costs, how a group of problems is to be solved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from svm_xp.backends.costs import Costs
@@ -26,6 +26,8 @@ class Plan:
     max_sets: int = 1  # The most working sets of one problem in a round: a power of two.
     cache_rows: int = 0
     cache_at_first_request: bool = False
+    size_step: int = 8  # A working set's size is a multiple of this.
+    n_sources: int | None = None  # The rows that products take their terms from, if not the operator's own.
 
     @property
     def stores_entries(self) -> bool:
@@ -37,7 +39,7 @@ def make_plan(
 ) -> Plan:
     """A shrunken problem is a part of one with `outer_rows`."""
     kernel, backend = source.kernel, source.kernel.backend
-    row_bytes = len(points) * (backend.host_real.itemsize if points.dtype == backend.real else 4)
+    row_bytes = bytes_of_row(kernel, points)
     if whole:
         gathered = _gathered_plan(kernel, points, row_bytes, budget, index.n_variables, 1)
         return gathered or Plan("whole", index.n_variables)
@@ -54,14 +56,25 @@ def make_plan(
 
     if plan := _gathered_plan(kernel, points, row_bytes, budget, size, max_sets):
         return plan
-    if kernel.needs_no_entries(points):
-        return Plan("streamed", size, max_sets)
     if isinstance(kernel, PrecomputedKernel) and len(index.starts) == 2 and points.source.dtype == backend.real:
         return matrix_plan(size, backend.costs)
-    cache_rows = budget.allow(len(points) * row_bytes, CACHE_SHARE) // row_bytes
-    if 2 * cache_rows < size:  # So few would never be hit.
-        return Plan("streamed", size, max_sets)
-    return Plan("cached", size, max_sets, cache_rows, is_shrunken or kernel.relative_cost > ALWAYS_CACHE_COST)
+    return cached_if_useful(Plan("streamed", size, max_sets), kernel, points, budget, is_shrunken=is_shrunken)
+
+
+def cached_if_useful(streamed: Plan, kernel: Kernel, points: Points, budget: Budget, *, is_shrunken: bool) -> Plan:
+    if kernel.needs_no_entries(points):
+        return streamed
+    row_bytes = bytes_of_row(kernel, points)
+    cache_rows = budget.allow((streamed.n_sources or len(points)) * row_bytes, CACHE_SHARE) // row_bytes
+    if 2 * cache_rows < streamed.set_size:  # So few would never be hit.
+        return streamed
+    at_first_request = is_shrunken or kernel.relative_cost > ALWAYS_CACHE_COST
+    return replace(streamed, operator="cached", cache_rows=cache_rows, cache_at_first_request=at_first_request)
+
+
+def bytes_of_row(kernel: Kernel, points: Points) -> int:
+    """Of the kernel's entries between one row and all these points."""
+    return len(points) * (kernel.backend.host_real.itemsize if points.dtype == kernel.backend.real else 4)
 
 
 def _gathered_plan(

@@ -16,12 +16,12 @@ from svm_xp.problems.model import Model
 DENSE_FROM_SHARE = 0.1
 
 
-def with_weight_vectors(model: Model, kernel: LinearKernel, X: Any) -> Model:
-    """Sum the vectors about the kernel's origin, where they keep their digits, and move the intercept."""
+def with_weight_vectors(model: Model, kernel: LinearKernel, X: Any, rows: HostArray) -> Model:
+    """Sum the vectors, `X[rows]`, about the kernel's origin, where they keep their digits, and move the intercept."""
     centring, shape = kernel.centring, (len(model.intercept), X.shape[1])
     if not model.support.size:
         return replace(model, coef=sp.csr_array(shape) if sp.issparse(X) else np.zeros(shape))
-    vectors = centring.shifted(X, model.support)
+    vectors = centring.shifted(X, rows)
     if not sp.issparse(X):
         coefficients = model.machine_coefficients() if model.scheme.is_pairwise else model.dual_coef
         coef = coefficients @ (vectors.toarray() if centring.sparse else to_host(vectors))

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from svm_xp.backends import Backend, HostArray
-from svm_xp.gram import Source, holds_whole, make_gram
+from svm_xp.gram import Gram, IndexMap, Source, holds_whole, make_gram
 from svm_xp.kernels import KernelSpec, LinearKernel
 from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.samples import take_samples
@@ -65,15 +65,27 @@ class Trainer:
         self.labels, targets = data.by_column(data.labels), data.by_column(data.targets)
         self.data, self.spec, self.kind, self.watcher = data, spec, kind, watcher
         self.limits = limits if watcher is None else replace(limits, report=watcher.report)
-        has_features = isinstance(spec.name, str) and spec.name != "precomputed"
-        self.set = TrainingSet(data.backend, data.X, self.labels, targets, weightings, has_features=has_features)
-        self.kernel = spec.bind(data.backend, data.X, self.set.rows, training=True, zero_sum=kind.zero_sum)
-        if share := skippable_share(self.kernel, data.X, self.set.rows):
-            self.set.reorder(self.set.rows[order_by_place(data.X, self.set.rows)])
-        self.merged_weightings = self.set.merge(weightings)
-        self.source = Source(self.kernel, data.X, self.set.rows, share)
+        self.source = self._arrange(targets)
+        self.kernel, self.merged_weightings = self.source.kernel, self.set.merge(weightings)
         if isinstance(self.kernel, CallableKernel):
             self._tabulate(self.kernel)
+
+    def _arrange(self, targets: HostArray) -> Source:
+        """Choose and order the training `set`, and set the kernel up for it."""
+        data, spec = self.data, self.spec
+        has_features = isinstance(spec.name, str) and spec.name != "precomputed"
+        self.set = TrainingSet(data.backend, data.X, self.labels, targets, self.weightings, has_features=has_features)
+        kernel = spec.bind(data.backend, data.X, self.set.rows, training=True, zero_sum=self.kind.zero_sum)
+        if share := skippable_share(kernel, data.X, self.set.rows):
+            self.set.reorder(self.set.rows[order_by_place(data.X, self.set.rows)])
+        return Source(kernel, data.X, self.set.rows, share)
+
+    def _operator(self, source: Source, index: IndexMap, *, whole: bool) -> Gram:
+        return make_gram(source, index, self.limits.budget, whole=whole)
+
+    def _at_hand(self, rows: HostArray) -> tuple[Any, HostArray]:
+        """A matrix in this process that has these of the caller's rows, and where it has them."""
+        return self.data.X, rows
 
     def _tabulate(self, kernel: CallableKernel) -> None:
         """A callable is asked for no value twice, as long as the machine has the memory for them all."""
@@ -107,7 +119,7 @@ class Trainer:
                 whole = holds_whole(kernel, index.n_variables, group.n_pairs, budget)
                 # Once time is up, an operator that computes nothing in advance will do.
                 source = self.source.take(group.rows)
-                self.gram = make_gram(source, index, budget, whole=whole and not self.limits.expired())
+                self.gram = self._operator(source, index, whole=whole and not self.limits.expired())
             yield group
         vars(self).pop("gram", None)
 
@@ -184,7 +196,7 @@ class Trainer:
 
     def model(self, machines: Machines, formulation: Formulation, weights: HostArray, *, with_vectors: bool) -> Model:
         """The model in the caller's rows, of which `weights` were those solved for."""
-        data, scheme = self.data, self.data.scheme
+        scheme = self.data.scheme
         for column in (weights.min(axis=1) == 0).nonzero()[0].tolist():
             absent = np.bincount(self.labels[column], weights[column], scheme.columns[column].n_classes) == 0
             if absent.any():
@@ -197,11 +209,12 @@ class Trainer:
         support, dual_coef = support[by_class], dual_coef.take(by_class, axis=1)
         if (machines.divisor != 1).any():
             dual_coef /= machines.divisor[scheme.machines_by_slot[class_of[support]].T]
+        X, rows = self._at_hand(support)
         model = Model(
             kernel=self.spec,
             scheme=scheme,
             support=support,
-            support_vectors=self._rows_of_data(support) if with_vectors else None,
+            support_vectors=self._support_vectors(X, rows) if with_vectors else None,
             n_support=np.bincount(class_of[support], minlength=scheme.n_classes),
             dual_coef=dual_coef,
             intercept=machines.intercept / machines.divisor,
@@ -209,14 +222,14 @@ class Trainer:
             steps=machines.steps,
             status=machines.status,
         )
-        return with_weight_vectors(model, self.kernel, data.X) if isinstance(self.kernel, LinearKernel) else model
+        return with_weight_vectors(model, self.kernel, X, rows) if isinstance(self.kernel, LinearKernel) else model
 
-    def _rows_of_data(self, rows: HostArray) -> Any:
+    def _support_vectors(self, X: Any, rows: HostArray) -> Any:
         data = self.data
         if self.spec.name == "precomputed":
             return None
         if callable(self.spec.name):
-            return take_samples(data.X, rows)
-        if sp.issparse(data.X):
-            return data.X[rows].astype(np.float64, copy=False)
-        return data.home.array(data.backend.take(data.X, rows), data.home.real)
+            return take_samples(X, rows)
+        if sp.issparse(X):
+            return X[rows].astype(np.float64, copy=False)
+        return data.home.array(data.backend.take(X, rows), data.home.real)

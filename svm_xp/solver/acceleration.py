@@ -9,9 +9,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from svm_xp.backends import Array, HostArray, to_host
+from svm_xp.backends import HostArray, to_host
 from svm_xp.gram import Gram
-from svm_xp.gram.low_rank import low_rank_factor
+from svm_xp.gram.low_rank import Factor, low_rank_factor
 from svm_xp.solver.interior_point import interior_point
 from svm_xp.solver.iterate import Iterate
 from svm_xp.solver.limits import Limits
@@ -82,13 +82,13 @@ def _attempt_together(
     return [_jump(iterate, problem, movable, factor, limits) for problem in problems.tolist()]
 
 
-def _jump(iterate: Iterate, problem: int, factored: HostArray, factor: Array, limits: Limits) -> Outcome:
-    """`factor` has a row for each of the variables `factored`."""
+def _jump(iterate: Iterate, problem: int, factored: HostArray, factor: Factor, limits: Limits) -> Outcome:
+    """`factor` has a column for each of the variables `factored`."""
     if limits.expired():
         return Outcome.LATER
     backend, duals = iterate.backend, iterate.duals.select(np.array([problem]))
     own = np.flatnonzero((duals.lower < duals.upper)[0, factored])
-    movable, factor = factored[own], factor if len(own) == len(factored) else backend.take(factor, own)
+    movable, factor = factored[own], factor if len(own) == len(factored) else factor.take(own)
     beta = to_host(iterate.beta[problem, :]).astype(np.float64)
     found = interior_point(factor, duals.rearranged(lambda array: array[:, movable]), beta[movable], backend, limits)
     if found is None:

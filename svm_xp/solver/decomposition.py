@@ -19,7 +19,7 @@ from svm_xp.solver.moves import combine
 from svm_xp.solver.progress import Progress
 from svm_xp.solver.schedule import Schedule, Shape
 from svm_xp.solver.verification import reachable_gap
-from svm_xp.solver.working_set import Selector, WorkingSets
+from svm_xp.solver.working_set import Selector, WorkingSets, selector_for
 
 # A block is solved until its gap is this share of the problem's, since the gradient outside it is about to change.
 # A batch's steps run in parallel, so it takes more of them to save rounds.
@@ -40,7 +40,7 @@ class Aims(NamedTuple):
 
 def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: Limits) -> None:
     """Take rounds until each of these problems reaches its goal, stands still or uses up its allowance."""
-    selector, schedule = Selector(iterate), Schedule(iterate.gram, len(iterate.views))
+    selector, schedule = selector_for(iterate), Schedule(iterate.gram, len(iterate.views))
     progress.start_descent(problems)
     while (problems := _unfinished(iterate, progress, problems, limits)).size:
         shape = schedule.next_shape(iterate.gram, progress.steps_left()[problems])

@@ -8,7 +8,7 @@ from svm_xp.gram.factory import in_full_precision
 from svm_xp.solver.acceleration import break_even_effort
 from svm_xp.solver.decomposition import descend
 from svm_xp.solver.duals import Duals, Solution, Status
-from svm_xp.solver.iterate import Iterate
+from svm_xp.solver.iterate import Iterate, iterate_on
 from svm_xp.solver.kkt import Variables, final_biases
 from svm_xp.solver.limits import Limits
 from svm_xp.solver.progress import Progress
@@ -58,7 +58,7 @@ def _first_iterate(duals: Duals, views: HostArray, guess: HostArray | None, gram
     if gram.backend.host_real != np.float64:  # The host must agree with the device on who is at a bound.
         lower, upper = (bound.astype(np.float32).astype(np.float64) for bound in (duals.lower, duals.upper))
         duals = duals._replace(lower=lower, upper=upper)
-    iterate = Iterate(duals, views, beta, gram)
+    iterate = iterate_on(gram, duals, views, beta)
     if beta.any():
         iterate.recompute_gradient(iterate.everyone, limits)
     return iterate

@@ -11,7 +11,7 @@ from scipy.linalg import lapack
 
 from svm_xp.backends import Array, Backend, HostArray, to_host
 from svm_xp.backends.portable.smo_rules import in_group
-from svm_xp.runtime.spans import spans
+from svm_xp.gram.low_rank import Factor
 from svm_xp.solver.duals import Duals
 from svm_xp.solver.limits import Limits
 
@@ -27,7 +27,7 @@ class Point(NamedTuple):
     biases: Array  # The sums' multipliers.
 
 
-def interior_point(factor: Array, duals: Duals, beta: HostArray, backend: Backend, limits: Limits) -> HostArray | None:
+def interior_point(factor: Factor, duals: Duals, beta: HostArray, backend: Backend, limits: Limits) -> HostArray | None:
     """A feasible point near the optimum, on its bounds exactly, if it is better than `beta`."""
     problem = LowRankDual(factor, duals, backend)
     point = problem.centre()
@@ -41,13 +41,12 @@ def interior_point(factor: Array, duals: Duals, beta: HostArray, backend: Backen
 
 
 class LowRankDual:
-    def __init__(self, factor: Array, duals: Duals, backend: Backend) -> None:
+    def __init__(self, factor: Factor, duals: Duals, backend: Backend) -> None:
         self.backend, self.xp, self.duals = backend, backend.xp, duals
         xp = self.xp
         groups = np.array([in_group(duals.upper[0], g, duals.n_groups) for g in range(duals.n_groups)], float)
-        self.rank = factor.shape[1]
-        self.rows = xp.concat([factor.T, backend.array(groups)])  # V.T, then the sums' rows.
-        self.diagonal = xp.vecdot(factor, factor)
+        self.rank, self.diagonal = factor.shape[0], factor.diagonal()
+        self.rows = factor.with_rows(groups)  # V.T, then the sums' rows.
         self.scale = float(to_host(xp.max(self.diagonal)))
         # Past this size a coefficient's rounding swamps the gradient, so an infinite C stops here.
         self.gradient_scale = float(np.abs(duals.linear).max() or self.scale * np.abs(duals.sums).max())
@@ -58,7 +57,7 @@ class LowRankDual:
         self.signs = backend.array(np.array([[1.0], [-1.0]]))  # How each slack moves with beta.
 
     def objective(self, beta: HostArray) -> float:
-        weights = to_host(self.rows[: self.rank, :] @ self.backend.array(beta))
+        weights = to_host(self.rows.totals(self.backend.array(beta)))[: self.rank]
         return float(self.duals.linear[0] @ beta - weights @ weights / 2)
 
     def centre(self) -> Point:
@@ -115,8 +114,8 @@ class LowRankDual:
 
     def _residuals(self, point: Point) -> tuple[Array, Array]:
         """The gradient less its group's bias, and what each sum lacks."""
-        totals = self.rows @ self.beta(point)
-        slope = self.linear - self.xp.concat([totals[: self.rank], point.biases]) @ self.rows
+        totals = self.rows.totals(self.beta(point))
+        slope = self.linear - self.rows.values(self.xp.concat([totals[: self.rank], point.biases]))
         return slope, self.sums - totals[self.rank :]
 
 
@@ -130,30 +129,24 @@ class NewtonSystem:
 
     def __init__(self, problem: LowRankDual, stiffness: Array) -> None:
         self.problem = problem
-        backend, xp, rows = problem.backend, problem.xp, problem.rows
+        backend, rows = problem.backend, problem.rows
         n_rows, n_variables = rows.shape
         stiffness = stiffness + backend.eps * problem.diagonal  # Equal rows must not be singular.
         softness = (problem.diagonal + backend.eps * problem.scale) / stiffness
         self.soft = backend.top_k(softness[None, :], min(n_variables, n_rows + 8))
         self.compliance = self._with_soft(1 / stiffness, backend.zeros((1,)))
-
-        def eliminated(part: slice) -> Array:
-            scaled = rows[:, part] * xp.sqrt(self.compliance[part])
-            return scaled @ scaled.T
-
-        parts = spans(n_variables, max(256, backend.tile_entries // 8 // n_rows), backend.n_threads)
-        inner = to_host(sum(backend.map(eliminated, parts))) + np.diag(np.arange(n_rows) < problem.rank)
-        border = to_host(backend.take(rows.T, self.soft[0, :])).T
+        inner = rows.weighted_square(self.compliance) + np.diag(np.arange(n_rows) < problem.rank)
+        border = rows.columns(self.soft[0, :])
         matrix = np.block([[np.diag(to_host(stiffness[self.soft[0, :]])), border.T], [border, -inner]])
         self.lu, self.pivots, _ = lapack.dgetrf(matrix)
 
     def solve(self, slope: Array, missing: Array) -> tuple[Array, Array]:
         problem, backend, xp = self.problem, self.problem.backend, self.problem.xp
-        totals = xp.concat([backend.zeros((problem.rank,)), missing]) - problem.rows @ (slope * self.compliance)
+        totals = xp.concat([backend.zeros((problem.rank,)), missing]) - problem.rows.totals(slope * self.compliance)
         right_side = to_host(xp.concat([slope[self.soft[0, :]], totals]))
         solution = backend.array(lapack.dgetrs(self.lu, self.pivots, right_side)[0])
         soft_change, weights = solution[: self.soft.shape[1]], solution[self.soft.shape[1] :]
-        change = self._with_soft((slope - weights @ problem.rows) * self.compliance, soft_change)
+        change = self._with_soft((slope - problem.rows.values(weights)) * self.compliance, soft_change)
         return change, weights[problem.rank :]
 
     def _with_soft(self, values: Array, soft_values: Array) -> Array:

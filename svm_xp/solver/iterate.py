@@ -1,6 +1,7 @@
 """Where a batch of duals stands. It lives on the device, and its gradient is always that of its `beta`."""
 
 from collections.abc import Callable, Sequence
+from functools import singledispatch
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +93,12 @@ class Iterate:
         )
         self.checked_beta = backend.with_rows(self.checked_beta, problems, backend.zeros(beta.shape))
         self.squared_path[problems] = 0
+
+
+@singledispatch
+def iterate_on(gram: Gram, duals: Duals, views: HostArray, beta: HostArray, *, is_shrunken: bool = False) -> Iterate:
+    """The iterate that goes with an operator. The `cluster` package registers its own."""
+    return Iterate(duals, views, beta, gram, is_shrunken=is_shrunken)
 
 
 @fusable

@@ -42,11 +42,13 @@ class Schedule:
             while 2 * n_sets <= min(self.n_sets, gram.plan.max_sets) and n_sets * largest < min(enough, steps_left[0]):
                 n_sets *= 2
             if n_sets > 1:
-                return Shape(n_sets, min(largest, enough // n_sets) // 8 * 8)
+                return Shape(n_sets, _rounded(min(largest, enough // n_sets), gram))
 
-        size = min(enough, self._one_set(gram, BATCH_SHARE)) // 8 * 8
+        size = _rounded(min(enough, self._one_set(gram, BATCH_SHARE)), gram)
         if self.n_free > size and gram.kernel.is_local and gram.index.n_views == 1:
-            return Shape(1, min(enough, self._one_set(gram, CROWDED_BATCH_SHARE)) // 8 * 8, is_neighbourhood=True)
+            return Shape(
+                1, _rounded(min(enough, self._one_set(gram, CROWDED_BATCH_SHARE)), gram), is_neighbourhood=True
+            )
         return Shape(1, size)
 
     def record(self, shape: Shape, n_violators: HostArray, n_free: HostArray, steps: HostArray, kept: float) -> None:
@@ -64,3 +66,7 @@ class Schedule:
         if not self.takes_smaller_sets:
             return largest
         return min(largest, max(largest // 2, int(batch_share * gram.backend.costs.set_sizes[1])))
+
+
+def _rounded(size: int, gram: Gram) -> int:
+    return max(1, size // gram.plan.size_step) * gram.plan.size_step

@@ -9,7 +9,7 @@ import numpy as np
 from svm_xp.backends import HostArray, to_host
 from svm_xp.gram import Gram
 from svm_xp.gram.factory import restricted
-from svm_xp.solver.iterate import Iterate, Move, squared_length
+from svm_xp.solver.iterate import Iterate, Move, iterate_on, squared_length
 from svm_xp.solver.progress import Progress
 from svm_xp.solver.verification import reachable_gap
 from svm_xp.solver.working_set import Selector
@@ -57,7 +57,7 @@ def shrunken(
     )
     duals = iterate.duals.select(problems).rearranged(lambda array: array.take(positions, axis=1))
     gram = restricted(iterate.gram, positions)
-    inner = Iterate(duals._replace(linear=gradient), 0 * problems, beta, gram, is_shrunken=True)
+    inner = iterate_on(gram, duals._replace(linear=gradient), 0 * problems, beta, is_shrunken=True)
     tol = np.maximum(0.8 * reachable_gap(iterate, progress), REDUCTION * progress.gap)[problems]
     own = Progress(tol, 0, progress.max_steps, progress.first_gap)
     own.steps, own.effort, own.allowance = (a[problems] for a in (progress.steps, progress.effort, progress.allowance))

@@ -10,7 +10,7 @@ from svm_xp.gram import Gram
 from svm_xp.gram.factory import restricted
 from svm_xp.solver.decomposition import descend
 from svm_xp.solver.duals import Duals
-from svm_xp.solver.iterate import Iterate
+from svm_xp.solver.iterate import iterate_on
 from svm_xp.solver.limits import Limits
 from svm_xp.solver.progress import Progress
 
@@ -43,7 +43,7 @@ def _from_a_sample(duals: Duals, views: HostArray, gram: Gram, limits: Limits) -
     share = np.nan_to_num(room[:, :, positions].sum(axis=2) / room.sum(axis=2)).T
     sample = duals.rearranged(lambda array: array.take(positions, axis=1))._replace(sums=duals.sums * share)
 
-    iterate = Iterate(sample, views, _filled_at_random(sample), restricted(gram, positions))
+    iterate = iterate_on(restricted(gram, positions), sample, views, _filled_at_random(sample))
     iterate.recompute_gradient(iterate.everyone, limits)
     progress = Progress(
         np.full(len(views), ROUGH_TOL), ROUGH_EFFORT * len(positions), limits.max_steps, sample.first_gap

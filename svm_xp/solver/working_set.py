@@ -10,12 +10,14 @@ A round takes as many violators from the up set as from the low set, after some 
 A round of one set always has the worst violating pair, which is what makes the rounds converge.
 """
 
+from functools import singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from svm_xp.backends import Array, Backend, HostArray, fusable
 from svm_xp.backends.portable.smo_rules import in_group
+from svm_xp.kernels.points import Points
 from svm_xp.solver.iterate import Iterate
 from svm_xp.solver.kkt import Slopes, Variables
 from svm_xp.solver.schedule import Shape
@@ -56,12 +58,14 @@ class Selector:
     def select(self, problems: HostArray, shape: Shape) -> WorkingSets:
         if self.is_whole:
             return WorkingSets(*self.iterate.scan(problems, self._everything))
+        sets = self.choose(problems, shape)
+        return sets if shape.n_sets == 1 else self._cut_by_place(int(problems[0]), sets, shape)
+
+    def choose(self, problems: HostArray, shape: Shape) -> WorkingSets:
+        """The round's variables, not yet cut into sets."""
         jitter = self._jitter(self.n_variables)
-        sets = WorkingSets(*self.iterate.scan(problems, lambda some: self._choose(some, shape, jitter)))
-        if shape.n_sets > 1:
-            sets = self._cut_by_place(int(problems[0]), sets, shape)
-        self._last = problems, sets
-        return sets
+        self._last = problems, WorkingSets(*self.iterate.scan(problems, lambda some: self._choose(some, shape, jitter)))
+        return self._last[1]
 
     def survey(self, problems: HostArray, share: float | None = None, count: int = 0, draw: Array = None) -> Survey:
         """It retains a `share` of `count` variables: free ones of the last round, or given a `draw` any free ones."""
@@ -76,7 +80,9 @@ class Selector:
 
     def _everything(self, problems: HostArray) -> WorkingSets:
         backend = self.backend
-        variables, gap = _whole(backend, problems, self.iterate.all_variables, n_groups=self.iterate.n_groups)
+        variables, gap = measured_from_the_top(
+            backend, problems, self.iterate.all_variables, n_groups=self.iterate.n_groups
+        )
         positions = self.xp.broadcast_to(backend.array(np.arange(self.n_variables)), variables.beta.shape)
         # Nothing reads `is_new` or the counts of a whole problem, so any array stands in for them.
         return WorkingSets(positions, positions, *variables, gap, gap, gap)
@@ -86,7 +92,7 @@ class Selector:
         retained: Retained | None
         if shape.is_neighbourhood:
             survey = self.survey(problems)
-            closeness = self.iterate.gram.rows(_worst(backend, survey.violation))
+            closeness = self.iterate.gram.rows(self._centres(problems, survey))
             retained = _neighbours(backend, survey.violation, closeness, jitter, int(NEIGHBOUR_SHARE * count) // 4 * 4)
         else:
             survey = self.survey(problems, FREE_SHARE, count, jitter if shape.n_sets > 1 else None)
@@ -97,6 +103,10 @@ class Selector:
         everyone, own = self.iterate.all_variables, (survey.violations, survey.tops, retained)
         positions, is_new, chosen = _gather(backend, problems, everyone, *own, jitter, *sizes)
         return WorkingSets(positions, is_new, *chosen, survey.gap, survey.n_violators, survey.n_free)
+
+    def _centres(self, problems: HostArray, survey: Survey) -> Points:
+        """Of the neighbourhoods."""
+        return self.iterate.gram.points_at(_worst(self.backend, survey.violation))
 
     def _cut_by_place(self, problem: int, sets: WorkingSets, shape: Shape) -> WorkingSets:
         """Halve them again and again, until each part is a set. Random starts move the borders from round to round."""
@@ -114,6 +124,12 @@ class Selector:
         """A row of random factors between 1/2 and 1, for draws and to keep ties from slowing `top_k`."""
         start = int(self._rng.integers(self._factors.shape[1] - count))
         return self._factors[:, start : start + count]
+
+
+@singledispatch
+def selector_for(iterate: Iterate) -> Selector:
+    """The `cluster` package registers its own."""
+    return Selector(iterate)
 
 
 @fusable
@@ -169,7 +185,10 @@ def _gather(
 
 
 @fusable
-def _whole(backend: Backend, problems: HostArray, everyone: Variables, *, n_groups: int) -> tuple[Variables, Array]:
+def measured_from_the_top(
+    backend: Backend, problems: HostArray, everyone: Variables, *, n_groups: int
+) -> tuple[Variables, Array]:
+    """These problems' variables as in `WorkingSets`, and their gaps."""
     xp, variables = backend.xp, everyone.of(problems, backend)
     slopes = Slopes.at(variables, n_groups, xp)
     return _from_the_top(variables, tops_of(slopes, xp), xp), slopes.gap(xp)[:, None]

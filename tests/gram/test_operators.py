@@ -69,7 +69,6 @@ def test_blocks_and_products(library, name, sparse, shape, storage):
             assert_allclose(to_host(gram.product(problems, positions, changes)) * real, expected * real, atol=2e-4)
         block = to_host(gram.blocks(problems, backend.array(positions)))
         assert_allclose(block, own[each[:, :, None], positions[:, :, None], positions[:, None, :]], atol=2e-5)
-        assert_allclose(gram.exact_product(0, beta[:2], positions[0]), expected[:2, positions[0]], atol=1e-11)
         chosen = rng.random(beta.shape) < 0.2
         owners, places, sums = gram.exact_products(problems, beta, chosen)
         assert set(zip(owners, places, strict=True)) >= set(zip(*np.nonzero(chosen), strict=True))

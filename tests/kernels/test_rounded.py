@@ -14,7 +14,7 @@ from svm_xp.kernels import KernelSpec
 from svm_xp.kernels.rounded import RoundedPoints
 from svm_xp.problems import trainer
 from tests import oracle
-from tests.data import blobs
+from tests.data import blobs, exact_product
 
 pytestmark = pytest.mark.cpu_only
 rngs = st.integers(0, 2**16).map(np.random.default_rng)
@@ -88,7 +88,7 @@ def test_integers_leave_no_error_behind_when_a_fit_turns_to_the_whole_matrix(mon
 
     def checked_solve(duals, *rest):
         solution, gram = solve(duals, *rest)
-        exact = duals.linear - gram.exact_product(0, solution.beta, np.arange(gram.n_variables))
+        exact = duals.linear - exact_product(gram, solution.beta)
         found.extend([rest[-2].points, gram.plan.operator, np.abs(solution.gradient - exact).max()])
         return solution, gram
 

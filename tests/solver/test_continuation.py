@@ -10,7 +10,7 @@ import svm_xp
 from svm_xp.backends.cuda.compiled import CompiledCudaBackend
 from svm_xp.problems import trainer
 from svm_xp.solver import carry_over
-from tests.data import blobs
+from tests.data import blobs, exact_product
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_the_gradient_stays_within_its_bounds_along_a_path(monkeypatch, search, 
 
     def checked_solve(duals, *rest):
         solution, gram = solve(duals, *rest)
-        exact = duals.linear - gram.exact_product(0, solution.beta, np.arange(gram.n_variables))
+        exact = duals.linear - exact_product(gram, solution.beta)
         checked.append((abs(solution.gradient - exact) <= solution.error_bounds + 1e-9).all())
         return solution, gram
 

@@ -1,0 +1,67 @@
+"""A `Trainer` for rows that are on a cluster."""
+
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+import svm_xp.cluster.factor
+import svm_xp.cluster.rounds  # noqa: F401  (These two register their forms of the solver's functions.)
+from svm_xp.backends import Backend, HostArray, backend_of
+from svm_xp.cluster.gram import ClusterGram, fetched
+from svm_xp.cluster.rows import ClusterRows
+from svm_xp.cluster.shard import Resources, Setup
+from svm_xp.gram import Gram, IndexMap, Source
+from svm_xp.gram.factory import wants_quick_entries
+from svm_xp.kernels.centring import SAMPLE_ROWS
+from svm_xp.kernels.places import order_by_place, skippable_share
+from svm_xp.problems.trainer import Data, Trainer
+from svm_xp.problems.training_set import TrainingSet
+
+TRIP_NANOSECONDS = 2e7  # To the workers and back, through Dask's scheduler.
+
+
+@dataclass(frozen=True)
+class ClusterData(Data):
+    X: ClusterRows
+    resources: Resources
+
+
+def client_backend() -> Backend:
+    """The CPU. Rounds are so costly here that several sets pay for the extra rows that they change."""
+    backend = copy(backend_of(None))
+    backend.costs = replace(backend.costs, wait=TRIP_NANOSECONDS, skippable_for_sets=0.0)
+    return backend
+
+
+class ClusterTrainer(Trainer):
+    data: ClusterData
+
+    def _arrange(self, targets: HostArray) -> Source:
+        """Equal rows are not merged, since they may be on different workers."""
+        data, X = self.data, self.data.X
+        self.set = TrainingSet(data.backend, X, self.labels, targets, self.weightings, has_features=False)
+        rows = np.random.default_rng(0).permutation(self.set.rows)
+        columns = X.used_columns() if X.is_sparse and X.shape[1] > X.n_stored else None
+        self._setup = setup = Setup(
+            self.spec, self.kind.zero_sum, X[rows[:SAMPLE_ROWS]], len(rows), columns, data.resources
+        )
+        kernel = setup.kernel(data.backend)
+        share = skippable_share(kernel, setup.sample, setup.sample_rows) if data.resources.is_cpu else 0.0
+        rows = rows[np.argsort(X.owner[rows], kind="stable")]
+        if share:
+            orders = X.workers.gather(X.map(order_by_place, rows))
+            starts = np.cumsum([0, *map(len, orders)])
+            rows = rows[np.concatenate([start + order for start, order in zip(starts, orders, strict=False)])]
+        self.set.reorder(rows)
+        return Source(kernel, X, self.set.rows, share)
+
+    def _operator(self, source: Source, index: IndexMap, *, whole: bool) -> Gram:
+        if whole or index.n_variables <= source.kernel.backend.costs.set_sizes[0]:  # One working set has all its rows.
+            return super()._operator(fetched(source), index, whole=whole)
+        quick = wants_quick_entries(source, index, whole=False)
+        return ClusterGram(self._setup, source, index, self.limits.budget, quick=quick)
+
+    def _at_hand(self, rows: HostArray) -> tuple[Any, HostArray]:
+        return self.data.X[rows], np.arange(len(rows))

@@ -1,0 +1,65 @@
+"""The workers of one fit, and the results that they hold for it."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any, TypeAlias
+
+Future: TypeAlias = Any  # Dask's handle to a task's result.
+
+
+def is_dask_collection(data: Any) -> bool:
+    return "dask" in sys.modules and sys.modules["dask"].is_dask_collection(data) and hasattr(data, "to_delayed")
+
+
+def computed(*values: Any) -> list[Any]:
+    return [value.compute() if is_dask_collection(value) else value for value in values]
+
+
+def client_for(X: Any) -> Any:
+    """The active client, if `X` is a Dask array or frame. A task gets none: waiting for other tasks could deadlock."""
+    if "distributed" in sys.modules and is_dask_collection(X) and this_worker() is None:
+        with suppress(ValueError):
+            return sys.modules["distributed"].get_client()
+    return None
+
+
+def this_worker() -> Any:
+    """The worker that runs this task, if it is one."""
+    with suppress(ValueError):
+        return import_module("distributed").get_worker()
+
+
+class Workers:
+    def __init__(self, client: Any) -> None:
+        self.client, self.gather = client, client.gather
+        self.futures: weakref.WeakSet[Future] = weakref.WeakSet()
+
+    def addresses(self) -> list[str]:
+        return sorted(self.client.nthreads())
+
+    def compute(self, *collections: Any) -> list[Future]:
+        futures = self.client.compute(list(collections))
+        self.futures.update(futures)
+        return futures
+
+    def submit(self, address: str | None, function: Callable[..., Any], *arguments: Any) -> Future:
+        """On that worker, or on any if it is gone."""
+        # Dask would have large arguments scattered instead, but it cannot recover those.
+        with import_module("dask").config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
+            place = {"workers": [address], "allow_other_workers": True} if address else {}
+            future = self.client.submit(function, *arguments, pure=False, **place)
+        self.futures.add(future)
+        return future
+
+
+@contextmanager
+def workers_of(client: Any) -> Iterator[Workers]:
+    workers = Workers(client)
+    try:
+        yield workers
+    finally:  # An error's traceback would keep the futures, and so their results, alive.
+        for future in list(workers.futures):
+            future.release()

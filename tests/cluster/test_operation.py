@@ -1,0 +1,208 @@
+"""What a fit does to a cluster, and what happens when something goes wrong."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+
+import svm_xp
+from svm_xp.cluster import rounds
+from svm_xp.cluster.workers import Workers
+from tests import oracle
+from tests.cluster.conftest import ON_LOOPBACK
+from tests.data import blobs
+
+distributed = pytest.importorskip("distributed", reason="needs Dask: run `nox -s cluster`")
+dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+
+X, y = blobs(4000)
+
+
+def in_round(monkeypatch, number, action):
+    choose, count = rounds.ClusterSelector.choose, iter(range(1, 10**6))
+
+    def choose_and_act(*arguments):
+        sets = choose(*arguments)
+        if next(count) == number:
+            action()
+        return sets
+
+    monkeypatch.setattr(rounds.ClusterSelector, "choose", choose_and_act)
+
+
+def assert_nothing_is_left(client):
+    def count():
+        held = client.run(lambda dask_worker: len(dask_worker.data)).values()
+        return sum(held) + client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+
+    deadline = time.monotonic() + 30
+    while count() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert count() == 0
+
+
+@pytest.mark.parametrize("history", [0.1, 1e9], ids=["from a copy of the gradient", "from the start"])
+def test_a_killed_worker_costs_only_time(monkeypatch, history):
+    monkeypatch.setattr(rounds, "HISTORY_PER_GRADIENT", history)
+    with distributed.Client(n_workers=2, **ON_LOOPBACK) as client:
+        victim = psutil.Process(min(client.run(os.getpid).values()))
+        in_round(monkeypatch, 4, victim.kill)
+        model = svm_xp.SVC(C=10).fit(da.from_array(X, (1000, -1)), y)
+        assert victim.pid not in client.run(os.getpid).values()
+    oracle.assert_optimal(model, X, y)
+
+
+def test_rows_that_cannot_be_computed_again_are_not_taken_for_the_old_ones(monkeypatch):
+    shuffled = da.from_array(X).map_blocks(lambda chunk: np.random.default_rng().permutation(chunk))
+    with distributed.Client(n_workers=2, **ON_LOOPBACK) as client:
+        victims = [psutil.Process(pid) for pid in client.run(os.getpid).values()]
+        in_round(monkeypatch, 3, lambda: [victim.kill() for victim in victims])
+        with pytest.raises(RuntimeError, match="came out differently"):
+            svm_xp.SVC().fit(shuffled, y)
+
+
+def test_a_worker_keeps_to_its_memory_limit():
+    """Its share of the whole Gram matrix would take 800 MB."""
+    wide, labels = blobs(20_000, n_features=80, spread=0.5)
+    with distributed.Client(n_workers=2, memory_limit="700MB", **ON_LOOPBACK) as client:
+        before = client.run(os.getpid)
+        lazy = da.concatenate([da.from_array(part) for part in np.array_split(wide, 4)])
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
+            assert svm_xp.SVC(C=10).fit(lazy, labels).fit_status_ == 0
+        assert client.run(os.getpid) == before
+        events = client.get_events()
+        assert not [event for log in events.values() for _, event in log if "paused" in str(event)]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_interrupt_leaves_nothing_behind(client, monkeypatch, error):
+    def interrupt():
+        raise error
+
+    model = svm_xp.SVC().fit(X[:100, :2], y[:100])
+    before = pickle.dumps(model)
+    in_round(monkeypatch, 3, interrupt)
+    with pytest.raises(error) as caught:
+        model.fit(da.from_array(X, (1000, -1)), da.from_array(y))
+    assert_nothing_is_left(client)
+    assert caught.traceback and pickle.dumps(model) == before
+
+
+def test_a_fit_leaves_the_callers_data_and_nothing_else(client):
+    held = da.from_array(X, (1000, -1)).persist()
+    model = svm_xp.SVC().fit(held, y)
+    assert {future.status for future in distributed.futures_of(held)} == {"finished"}
+    assert_array_equal(model.predict(held).compute(), model.predict(X))
+    del held
+    assert_nothing_is_left(client)
+
+
+def with_nan():
+    spoilt = X.copy()
+    spoilt[3500, 1] = np.nan
+    return da.from_array(spoilt, (1000, -1))
+
+
+@pytest.mark.parametrize(
+    ("params", "data", "labels", "words"),
+    [
+        ({}, with_nan, y, "X contains NaN"),
+        ({}, lambda: da.from_array(X), y[1:], "X has 4000, and y has 3999"),
+        ({}, lambda: da.from_array(X[:0]), y[:0], "X is empty"),
+        ({}, lambda: da.from_array(X[:, 0]), y, "must have 2"),
+        ({"kernel": "precomputed"}, lambda: da.ones((4000, 4000)), y, "'precomputed' cannot be fitted on a Dask"),
+        ({"kernel": np.inner}, lambda: da.from_array(X), y, "inner.* cannot be fitted on a Dask"),
+    ],
+)
+def test_bad_input_is_refused(client, params, data, labels, words):
+    with pytest.raises(ValueError, match=words):
+        svm_xp.SVC(**params).fit(data(), labels)
+    assert_nothing_is_left(client)
+
+
+def test_max_time_and_the_progress_bar(client, monkeypatch, capsys):
+    in_round(monkeypatch, 2, lambda: monkeypatch.setattr(svm_xp.solver.Limits, "expired", lambda _: True))
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        model = svm_xp.SVC(C=10, max_time=1000, verbose=True).fit(da.from_array(X), y)
+    assert model.support_.size and "support vectors" in capsys.readouterr().err
+
+
+def test_a_rounds_traffic_does_not_grow_with_the_rows(client, monkeypatch):
+    def bytes_in_rounds(n_rows):
+        sizes, submit, gather = [], Workers.submit, distributed.Client.gather
+        marks = []
+
+        def noting_submit(self, address, function, *arguments):
+            sizes.append(len(pickle.dumps(arguments)))
+            return submit(self, address, function, *arguments)
+
+        def noting_gather(self, futures):
+            sizes.append(len(pickle.dumps(results := gather(self, futures))))
+            return results
+
+        with monkeypatch.context() as patch, pytest.warns(ConvergenceWarning, match="max_iter"):
+            patch.setattr(Workers, "submit", noting_submit)
+            patch.setattr(distributed.Client, "gather", noting_gather)
+            for number in 2, 5:
+                in_round(patch, number, lambda: marks.append(sum(sizes)))
+            rows, labels = blobs(n_rows)
+            svm_xp.SVC(kernel="poly", max_iter=6000).fit(da.from_array(rows), labels)
+        return marks[1] - marks[0]
+
+    assert bytes_in_rounds(160_000) < 1.2 * bytes_in_rounds(20_000)
+
+
+def test_predictions_are_lazy_and_need_no_client():
+    rows, labels = blobs(300, 3)
+    names, computed = np.array(["a", "b", "c"])[labels], []
+    lazy = da.from_array(rows, ((100, 0, 200), (2, 2)))
+    watched = lazy.map_blocks(lambda chunk: computed.append(1) or chunk, meta=rows[:0, :0])
+    models = {
+        svm_xp.SVC(probability=True).fit(rows, names): "predict decision_function predict_proba predict_log_proba",
+        svm_xp.SVC(kernel=np.inner).fit(rows, names): "predict",
+        svm_xp.SVC(probability=True).fit(rows, np.c_[labels, labels > 0] % 2): "predict predict_proba",
+        svm_xp.SVR().fit(rows, labels): "predict",
+        svm_xp.OneClassSVM().fit(rows): "predict decision_function score_samples",
+        svm_xp.SVCCV(Cs=[1], gammas=[0.2]).fit(rows, names): "predict decision_function",
+    }
+    for model, methods in models.items():
+        for method in (getattr(model, name) for name in methods.split()):
+            computed.clear()
+            result, expected = method(watched), np.asarray(method(rows))
+            result = da.stack(result) if isinstance(result, list) else result
+            assert not computed and (result.shape, result.dtype) == (expected.shape, expected.dtype)
+            (assert_allclose if expected.dtype == float else assert_array_equal)(
+                result.compute(scheduler="sync"), expected
+            )
+
+
+def test_a_lazy_prediction_is_of_the_model_as_it_was():
+    model = svm_xp.SVR()
+    with pytest.raises(NotFittedError):
+        model.predict(da.from_array(X))
+    result, expected = model.fit(X[:100], y[:100]).predict(da.from_array(X)), model.predict(X)
+    with pytest.raises(ValueError, match="has 3 features"):
+        model.predict(da.from_array(X[:, :3]))
+    model.fit(X[:100], -y[:100])
+    assert_allclose(result.compute(scheduler="sync"), expected)
+
+
+def test_without_a_client_the_fit_is_local_and_without_dask_it_is_not_imported():
+    code = """
+import sys, numpy as np, svm_xp
+X = np.random.default_rng(0).normal(size=(50, 2))
+local = svm_xp.SVR().fit(X, X[:, 0])
+local.score(X, X[:, 0])
+assert "dask" not in sys.modules
+import dask.array as da, distributed
+assert (svm_xp.SVR().fit(da.from_array(X), da.from_array(X[:, 0])).dual_coef_ == local.dual_coef_).all()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
