@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
+import scipy
 import scipy.sparse as sp
 from sklearn import get_config
 from sklearn.base import BaseEstimator, is_classifier
@@ -259,6 +260,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.kernel == "precomputed"
         tags.input_tags.sparse = self.kernel != "precomputed"
+        tags.input_tags.positive_only = self.kernel == "chi2"
         return tags
 
 
@@ -270,7 +272,9 @@ def squeezed(values: Array) -> Array:
 def public(matrix: Any, home: Backend) -> Any:
     """A fitted attribute, through which the model cannot be changed: read-only in NumPy, and elsewhere a copy."""
     if sp.issparse(matrix):
-        kind = sp.csr_array if get_config().get("sparse_interface") == "sparray" else sp.csr_matrix
+        # As scikit-learn's are, until SciPy 2 deprecates its matrices.
+        as_array = get_config().get("sparse_interface") == "sparray" or not scipy.__version__.startswith("1.")
+        kind = sp.csr_array if as_array else sp.csr_matrix
         matrix = kind(matrix, copy=True)
         matrix.data.flags.writeable = False
         return home.sparse_matrix(matrix)

@@ -10,7 +10,8 @@ PARTS = {
 C : float, default=1.0
     The cost of an error. A larger one fits the training data more closely.""",
     "kernel": """
-kernel : {"rbf", "linear", "poly", "sigmoid", "laplacian", "precomputed"} or callable, default="rbf"
+kernel : str or callable, default="rbf"
+    One of "rbf", "linear", "poly", "sigmoid", "laplacian", "cosine", "tanimoto", "chi2" and "precomputed".
     A callable is given two sets of rows of your own X, a tile at a time, and returns their kernel matrix.
 degree : int, default=3
     The degree of "poly".
@@ -19,8 +20,8 @@ coef0 : float, default=0.0
     "gamma": """
 gamma : {"scale", "auto"} or float, default="scale"
     The kernel's coefficient. "scale" is `1 / (n_features * X.var())`, with samples counted by their
-    weights, and for "laplacian" the mean absolute deviation in place of the variance. "auto" is
-    `1 / n_features`.""",
+    weights, and for "laplacian" the mean absolute deviation in place of the variance. For "chi2" it is
+    `X.mean() / (n_features * deviation**2)`. "auto" is `1 / n_features`.""",
     "solver": """
 tol : float, default=1e-3
     On convergence the KKT gap, recomputed in float64, is at most `2 * tol` in every problem.
@@ -91,33 +92,6 @@ classes_ : array of shape (n_classes,)
     matrix of zeros and ones, its columns are the classes, numbered from 0, as in `OneVsRestClassifier`.
 class_weight_ : ndarray of shape (n_classes,)
     The factor on each class, likewise for each column.""",
-    "grid": """
-Cs : int or sequence of float, default=6
-    The values of C, or how many: they then rise from 1/4 by factors of 4, in units of the standard
-    deviation of y for regression.
-gammas : int or sequence, default=5
-    The values of gamma, or how many: they then lie around "scale", a factor of 4 apart.
-cv : int, splitter or iterable, default=5
-    The folds, as in `GridSearchCV`.
-scoring : str or callable, default=None
-    The scorer. None is the estimator's `score`.
-n_jobs : int, default=None
-    The joblib tasks among which the grid is shared. One task already uses every core.""",
-    "search_attributes": """
-best_params_ : dict
-    The cell with the best mean score.
-best_score_ : float
-    That score.
-best_index_ : int
-    Its place in `cv_results_`.
-best_estimator_ : estimator
-    The model with those parameters, fitted to all the data. It makes the predictions.
-cv_results_ : dict of arrays
-    The parameters, scores and times of each cell, as in `GridSearchCV`.
-n_splits_ : int
-    The number of folds.
-refit_time_ : float
-    The seconds that fitting `best_estimator_` took.""",
 }
 
 

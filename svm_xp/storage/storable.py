@@ -17,7 +17,7 @@ FORMAT = 2
 LEARNT = frozenset(
     """_model _predictors _classes classes_ class_weight_ support_ support_vectors_ n_support_ dual_coef_
     intercept_ offset_ kkt_gap_ n_iter_ fit_status_ shape_fit_ n_features_in_ feature_names_in_ best_estimator_
-    best_params_ best_score_ best_index_ cv_results_ n_splits_ refit_time_""".split()  # noqa: SIM905
+    best_params_ best_score_ best_index_ cv_results_ n_splits_ refit_time_ multimetric_""".split()  # noqa: SIM905
 )
 
 

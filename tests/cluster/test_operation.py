@@ -55,7 +55,7 @@ def test_a_killed_worker_costs_only_time(monkeypatch, history):
     with distributed.Client(n_workers=2, **ON_LOOPBACK) as client:
         victim = psutil.Process(min(client.run(os.getpid).values()))
         in_round(monkeypatch, 4, victim.kill)
-        model = svm_xp.SVC(C=10).fit(da.from_array(X, (1000, -1)), y)
+        model = svm_xp.SVC(C=10, shrinking=False).fit(da.from_array(X, (1000, -1)), y)
         assert victim.pid not in client.run(os.getpid).values()
     oracle.assert_optimal(model, X, y)
 
