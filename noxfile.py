@@ -10,7 +10,6 @@ import nox
 nox.options.sessions = ["lint", "types", "tests", "cupy"]
 ROOT = Path(__file__).parent
 SIMULATOR = ROOT / "tests" / "cupy_sim"
-TORCH = "torch==2.13.0"
 ONNX = "skl2onnx", "onnxruntime", "scikit-learn<1.10"  # skl2onnx 1.20 does not import beside 1.10.
 ON_NUMPY = "pytest", "-q", "--libraries=numpy"
 
@@ -34,7 +33,7 @@ def types(session):
 @nox.parametrize("library", [nox.param(name, id=name) for name in ("numpy", "strict", "torch")])
 def tests(session, library):
     """The tests on one library, with the compiled primitives on and off."""
-    session.install(".[test]", *[TORCH] * (library == "torch"))
+    session.install(".[test]", *["torch"] * (library == "torch"))
     libraries = library if library == "strict" else f"{library},{library}-portable"
     session.run("pytest", "-q", f"--libraries={libraries}", *["-k", library] * (library != "numpy"))
 
@@ -47,12 +46,23 @@ def cupy(session):
         session.install(".[test,dask,cuda13]", "torch")
     else:
         place, options = "the simulated device, not a GPU", ["-n", "auto", "--timeout=1200"]
-        session.install(".[test,dask]", TORCH, "-r", SIMULATOR / "requirements.txt")
-        session.run("python", SIMULATOR / "install.py")
+        install_simulator(session, ".[test,dask]")
     session.log(f"CuPy runs on {place}.")
     options += [f"--ignore=tests/cluster/test_{name}.py" for name in ("fits", "operation")]  # They use no GPU.
     session.run("pytest", "-q", "--libraries=cupy,cupy-portable", *options, *session.posargs)
     session.log(f"CuPy ran on {place}.")
+
+
+@nox.session(python="3.11")
+def tensors(session):
+    """CUDA tensors on the simulated device. The newest PyTorch does not install beside its CUDA libraries."""
+    install_simulator(session, ".[test]", "torch==2.13.0")
+    session.run("pytest", "-q", "--libraries=cupy", "-n", "auto", "tests/gpu/test_tensors.py")
+
+
+def install_simulator(session, *packages):
+    session.install(*packages, "-r", SIMULATOR / "requirements.txt")
+    session.run("python", SIMULATOR / "install.py")
 
 
 def has_gpu():
@@ -76,23 +86,16 @@ def cluster(session):
     session.run("pytest", "-q", "tests/estimators/test_cluster.py", "tests/cluster")
 
 
-@nox.session
+@nox.session(python="3.14")  # onnxruntime has no build for 3.15.
 def docs(session):
     """The code in the docs and examples, and the tests that need their extra packages."""
     session.install(".[test,dask]", "jax", "matplotlib", "mlflow", "skops", *ONNX)
     session.run(*ON_NUMPY, "-k", "test_docs or onnx or display or cannot_be_written")
 
 
-@nox.session(python="3.13")
-def newest(session):
-    """The tests on the newest release of every dependency."""
-    session.install("--upgrade", ".[test]", "matplotlib")
-    session.run(*ON_NUMPY)
-
-
-@nox.session
+@nox.session(python="3.11")
 def oldest(session):
-    """The tests on the lower bound of every dependency."""
+    """The tests on the lower bound of Python and of every dependency. The other sessions take the newest."""
     bounds = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
     # scikit-learn 1.6 reads the names of a frame through a protocol that later releases of polars deprecate.
     session.install(".[test]", "polars<1.40", *(bound.replace(">=", "==") for bound in bounds))

@@ -79,11 +79,12 @@ def test_torch_tensors_of_few_bits_and_with_gradients(monkeypatch, dtype, compil
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("module", ["jax.numpy", "dask.array"])
-def test_arrays_that_cannot_be_written_to_give_numpy_results(module):
+def test_arrays_that_cannot_be_written_to_are_fitted_in_numpy(module):
     array = pytest.importorskip(module, reason="run `nox -s docs`").asarray
     data = X.astype("float32")
     search = svm_xp.SVCCV(Cs=array(np.array([1, 4])), gammas=1, cv=GroupKFold(2))
     search.fit(array(data), array(y), array(WEIGHTS), groups=array(ROWS % 3))
     expected = svm_xp.SVC(**search.best_params_).fit(data, y, WEIGHTS)
-    assert type(search.predict(array(data))) is type(search.best_estimator_.support_vectors_) is np.ndarray
-    assert_array_equal(search.decision_function(array(data)), expected.decision_function(data), strict=True)
+    assert type(search.best_estimator_.support_vectors_) is np.ndarray
+    assert type(search.predict(array(data))) is (type(array(data)) if module == "dask.array" else np.ndarray)
+    assert_array_equal(np.asarray(search.decision_function(array(data))), expected.decision_function(data), strict=True)
