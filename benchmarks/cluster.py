@@ -59,7 +59,7 @@ def on_cluster(model, name, X, y, client):
     distributed.wait(lazy)
     with (
         distributed.get_task_stream() as stream,
-        timed(decomposition, "_solve_blocks", spent),
+        timed(decomposition, "_solve_sets", spent),
         timed(decomposition, "combine", spent),
         timed(ClusterSelector, "choose", spent),
     ):
@@ -71,7 +71,7 @@ def on_cluster(model, name, X, y, client):
         busy[task["worker"]] += sum(
             own["stop"] - own["start"] for own in task["startstops"] if own["action"] == "compute"
         )
-    rounds, workers, blocks = spent["choose calls"], max(busy.values()), spent["_solve_blocks"] + spent["combine"]
+    rounds, workers, blocks = spent["choose calls"], max(busy.values()), spent["_solve_sets"] + spent["combine"]
     costs = (
         f"{workers:.1f}",
         f"{blocks:.1f}",

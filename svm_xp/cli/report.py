@@ -16,7 +16,7 @@ def regression_scores(y: HostArray, predicted: HostArray) -> tuple[float, float]
     """The mean squared error and the squared correlation, which is NaN for a constant."""
     a, b = y - y.mean(), predicted - predicted.mean()
     with np.errstate(invalid="ignore"):
-        return np.mean((y - predicted) ** 2), (a @ b) ** 2 / ((a @ a) * (b @ b))
+        return float(np.mean((y - predicted) ** 2)), float((a @ b) ** 2 / ((a @ a) * (b @ b)))
 
 
 def laplace_note(scale: float) -> str:

@@ -24,6 +24,7 @@ from svm_xp.runtime.spans import spans
 PARCEL_ROWS, PARCEL_NUMBERS = 2**14, 2**22
 # Dask's scheduler keeps each task's arguments, so more numbers than this go from worker to worker.
 MAX_NUMBERS_IN_TASK = 2**17
+MIN_VARIABLES_PER_POOL = 8  # The client solves a pool alone, so it must be a small part of the problem.
 
 
 class RemotePoints:
@@ -32,14 +33,14 @@ class RemotePoints:
     reach = 0.0  # It only chooses between operators, and each worker chooses its own.
 
     def __init__(self, source: Source, dtype: DType, eps: float = 0.0) -> None:
-        self.source, self.dtype, self.eps = source, dtype, eps
+        self.source, self.dtype, self.eps, self.at_hand = source, dtype, eps, np.zeros(0, int)
 
     def __len__(self) -> int:
         return len(self.source.rows)
 
     def receive(self, rows: HostArray, X: Any) -> None:
         points = self.source.kernel.embed(X, np.arange(len(rows)), self.dtype).points
-        self.take, self.data_of = finder(rows, points.take), finder(rows, X.__getitem__)
+        self.at_hand, self.take, self.data_of = rows, finder(rows, points.take), finder(rows, X.__getitem__)
 
 
 class Layout(NamedTuple):
@@ -64,6 +65,8 @@ class Layout(NamedTuple):
 
 
 class ClusterGram(Gram):
+    trip_nanoseconds = 3e7  # Through Dask's scheduler.
+
     def __init__(
         self, setup: Setup, source: Source, index: IndexMap, budget: Budget, *, quick: bool, outer: Any = None
     ) -> None:
@@ -80,7 +83,11 @@ class ClusterGram(Gram):
         backend, outer_bytes = source.kernel.backend, outer and outer.held_by_workers
         points = RemotePoints(source, backend.xp.float32 if quick else backend.real)
         plan = make_plan(source, points, index, budget, whole=False, outer_rows=len(outer.points) if outer else 0)
+        # For so few rows, a product on the client takes less time than a trip does.
+        self.most_rows_here = int(self.trip_nanoseconds / plan.set_size / source.kernel.entry_nanoseconds)
+        pool_size = min(self.most_rows_here, index.n_variables // MIN_VARIABLES_PER_POOL) * (index.n_views == 1)
         plan = Plan("streamed", plan.set_size, plan.max_sets, size_step=8 * len(numbers), n_sources=len(points))
+        plan = replace(plan, pool_size=pool_size) if pool_size > 2 * plan.set_size else plan
         places, shards = [X.place[source.rows[rows]] for rows in self.own_rows], [X.shards[n] for n in numbers]
         for is_quick in quick, False:  # Rows that one shard needs full precision for meet those of all the others.
             shared = setup, plan, is_quick, source.skippable_share, outer_bytes
@@ -154,9 +161,9 @@ class ClusterGram(Gram):
         return fetched(self.source.take(rows)).embed(self.backend.real).points
 
 
-def fetched(source: Source) -> Source:
-    """The same rows on the client."""
-    return source._replace(X=source.X[source.rows], rows=np.arange(len(source.rows)))
+def fetched(source: Source, X: Any = None) -> Source:
+    """The same rows on the client, which may have their data `X` already."""
+    return source._replace(X=source.X[source.rows] if X is None else X, rows=np.arange(len(source.rows)))
 
 
 @in_full_precision.register
@@ -169,11 +176,11 @@ def _in_full_precision(gram: ClusterGram) -> Gram:
 
 @restricted.register
 def _restricted(gram: ClusterGram, positions: HostArray) -> Gram:
-    """On the client, if its products would take less time there than a round takes to reach the workers."""
-    source, costs = gram.source.take(gram.index.rows[0, positions]), gram.backend.costs
-    product = len(positions) * gram.plan.set_size * gram.kernel.entry_nanoseconds
-    if len(positions) <= costs.max_whole or product < costs.wait:
-        source = fetched(source)
+    """On the client, if they are few."""
+    rows = gram.index.rows[0, positions]
+    source = gram.source.take(rows)
+    if len(rows) <= max(gram.most_rows_here, gram.backend.costs.max_whole):
+        source = fetched(source, gram.points.data_of(rows) if np.isin(rows, gram.points.at_hand).all() else None)
         return inner_gram(gram, source, source.embed(gram.points.dtype))
     index = IndexMap.identity(len(positions))
     return ClusterGram(gram.setup, source, index, gram.budget, quick=not gram.is_precise, outer=gram)

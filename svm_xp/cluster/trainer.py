@@ -1,14 +1,13 @@
 """A `Trainer` for rows that are on a cluster."""
 
-from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import svm_xp.cluster.factor
 import svm_xp.cluster.rounds  # noqa: F401  (These two register their forms of the solver's functions.)
-from svm_xp.backends import Backend, HostArray, backend_of
+from svm_xp.backends import HostArray
 from svm_xp.cluster.gram import ClusterGram, fetched
 from svm_xp.cluster.rows import ClusterRows
 from svm_xp.cluster.shard import Resources, Setup
@@ -19,20 +18,11 @@ from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.problems.trainer import Data, Trainer
 from svm_xp.problems.training_set import TrainingSet
 
-TRIP_NANOSECONDS = 2e7  # To the workers and back, through Dask's scheduler.
-
 
 @dataclass(frozen=True)
 class ClusterData(Data):
     X: ClusterRows
     resources: Resources
-
-
-def client_backend() -> Backend:
-    """The CPU. Rounds are so costly here that several sets pay for the extra rows that they change."""
-    backend = copy(backend_of(None))
-    backend.costs = replace(backend.costs, wait=TRIP_NANOSECONDS, skippable_for_sets=0.0)
-    return backend
 
 
 class ClusterTrainer(Trainer):

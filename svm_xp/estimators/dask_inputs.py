@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from svm_xp.backends import backend_of
 from svm_xp.cluster.rows import ClusterRows
 from svm_xp.cluster.shard import Resources
-from svm_xp.cluster.trainer import ClusterData, client_backend
+from svm_xp.cluster.trainer import ClusterData
 from svm_xp.cluster.workers import computed, is_dask_collection, workers_of
 from svm_xp.estimators import validation
 from svm_xp.kernels.samples import check_finite, take_samples
@@ -33,7 +33,7 @@ def on_cluster(
             f"kernel={estimator.kernel!r} cannot be fitted on a Dask cluster, where X must hold features for a "
             "built-in kernel. Choose one of those, or pass X.compute() to fit on this machine."
         )
-    chunks, backend, future_type = _chunks_of(X), client_backend(), import_module("distributed").Future
+    chunks, backend, future_type = _chunks_of(X), backend_of(None), import_module("distributed").Future
     with workers_of(client) as workers, backend.running(estimator.n_threads):
         # All are under way at once, so that Dask does the work that they share only once.
         futures = workers.compute(*chunks)
@@ -45,7 +45,7 @@ def on_cluster(
         resources = Resources(
             estimator.device or ("cuda" if rows.is_on_gpu else "cpu"), estimator.n_threads, cache_bytes
         )
-        yield ClusterData(rows, labels, targets, weights, scheme, backend, backend_of(None), resources)
+        yield ClusterData(rows, labels, targets, weights, scheme, backend, backend, resources)
 
 
 def _chunks_of(X: Any) -> list[Any]:

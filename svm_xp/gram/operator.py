@@ -53,6 +53,7 @@ class Gram(ABC):
 
     held_bytes = 0  # Of the budget.
     reads_changes = True  # Whether `product` needs its positions and changes on the host.
+    trip_nanoseconds = 0.0  # To the rows and back, if they are on a cluster.
 
     def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
         self.source, self.embedding, self.index, self.budget, self.plan = source, embedding, index, budget, plan

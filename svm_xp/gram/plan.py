@@ -26,6 +26,7 @@ class Plan:
     max_sets: int = 1  # The most working sets of one problem in a round: a power of two.
     cache_rows: int = 0
     cache_at_first_request: bool = False
+    pool_size: int = 0  # The most variables in a round of one problem that is not cut into sets: see `decomposition`.
     size_step: int = 8  # A working set's size is a multiple of this.
     n_sources: int | None = None  # The rows that products take their terms from, if not the operator's own.
 

@@ -47,16 +47,16 @@ def _cost(gram: Gram, n_variables: int, rank: HostArray | int) -> HostArray | fl
     costs = gram.backend.costs
     arithmetic = n_variables * (133 * costs.scan + 2.2 * costs.flop * rank**2)
     factoring = rank * (10 * costs.call + 2 * costs.wait)
-    return factoring + ITERATIONS * (250 * costs.call + 15 * costs.wait + arithmetic + 0.1 * rank**3)
+    overhead = 250 * costs.call + 15 * costs.wait + 8 * gram.trip_nanoseconds
+    return factoring + ITERATIONS * (overhead + arithmetic + 0.1 * rank**3)
 
 
 def _cost_of_effort(gram: Gram) -> float:
-    """A pair step, and its share of the gradient's update."""
+    """A pair step, and its share of the gradient's update and of a round's trip."""
     costs = gram.backend.costs
     at_once = min(gram.plan.max_sets, costs.side_by_side) ** 0.5  # A fit has few sets in some rounds.
-    return costs.of_step(gram.plan.set_size) / at_once + (
-        0 if gram.is_whole else costs.entry[0] / 12 * gram.n_variables
-    )
+    product = 0 if gram.is_whole else costs.entry[0] / 12 * gram.n_variables
+    return costs.of_step(gram.plan.set_size) / at_once + product + gram.trip_nanoseconds / (3 * gram.plan.set_size)
 
 
 def _attempt_together(

@@ -11,7 +11,9 @@ import numpy as np
 
 from svm_xp.backends import Array, Backend, DType, HostArray, fusable
 from svm_xp.backends.portable.smo import Blocks
+from svm_xp.gram.factory import restricted
 from svm_xp.solver import shrinking
+from svm_xp.solver.duals import Duals
 from svm_xp.solver.iterate import Iterate
 from svm_xp.solver.kkt import Slopes, Variables
 from svm_xp.solver.limits import Limits
@@ -26,6 +28,7 @@ from svm_xp.solver.working_set import Selector, WorkingSets, selector_for
 BLOCK_REDUCTION, BLOCK_REDUCTION_IN_BATCH = 0.1, 0.03
 GOAL_MARGIN = 0.8  # Aiming a little under the goal saves the round that would find it just missed.
 MAX_STEPS_PER_VARIABLE = 25  # Bounds the time between two looks at the clock and at Ctrl-C.
+POOL_EFFORT = 10  # The most for each variable of a pool.
 
 
 class Aims(NamedTuple):
@@ -45,7 +48,7 @@ def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: L
     while (problems := _unfinished(iterate, progress, problems, limits)).size:
         shape = schedule.next_shape(iterate.gram, progress.steps_left()[problems])
         sets = selector.select(problems, shape)
-        beta, steps = _solve_blocks(iterate, progress, problems, sets, shape)
+        beta, steps = _solve_sets(iterate, progress, problems, sets, shape)
         moves = combine(iterate, problems, sets, shape, beta, steps)
         iterate.advance(problems, sets.positions, moves.beta, moves.move)
 
@@ -67,7 +70,7 @@ def _unfinished(iterate: Iterate, progress: Progress, problems: HostArray, limit
     return problems[going_on[problems] & (not limits.expired())]
 
 
-def _solve_blocks(
+def _solve_sets(
     iterate: Iterate, progress: Progress, problems: HostArray, sets: WorkingSets, shape: Shape
 ) -> tuple[Array, Array]:
     """Build each working set's block of the Gram matrix and run SMO on them all. Return `beta` and the steps."""
@@ -86,6 +89,8 @@ def _solve_blocks(
     gradient, targets, max_steps = _prepared(
         backend, variables, gaps, aims, n_groups=iterate.n_groups, dtype=gram.points.dtype
     )
+    if n_sets == 1 and size > gram.plan.set_size and len(problems) == 1 and gram.plan.pool_size:
+        return _solve_pool(iterate, progress, problems, sets, float(targets[0]), int(max_steps[0]))
 
     def solve(some: slice) -> tuple[Array, Array]:
         blocks = gram.blocks(iterate.views[owners[some]], positions[some, :])
@@ -94,6 +99,22 @@ def _solve_blocks(
 
     new_beta, steps = backend.map_in_parts(solve, len(owners), -(-(size**2) // gram.tiles_of_blocks))
     return xp.reshape(new_beta, (len(problems), -1)), xp.reshape(steps, (len(problems), -1))
+
+
+def _solve_pool(
+    iterate: Iterate, progress: Progress, problems: HostArray, pool: WorkingSets, target: float, max_steps: int
+) -> tuple[HostArray, HostArray]:
+    """A working set that is too large for one block is a dual of its own, and takes rounds of its own.
+
+    That pays on a cluster, where each outer round takes a trip to the workers, and these rounds none.
+    """
+    order = np.argsort(pool.positions[0])  # Rows may be in order of place.
+    duals = Duals(pool.gradient, pool.lower, pool.upper, iterate.duals.sums[problems]).rearranged(lambda a: a[:, order])
+    gram = restricted(iterate.gram, pool.positions[0, order])
+    inner = Iterate(duals, 0 * problems, pool.beta[:, order], gram, is_shrunken=True)
+    own = Progress(np.array([target]), POOL_EFFORT * len(order), max_steps, progress.first_gap)
+    descend(inner, own, inner.everyone, Limits(gram.budget, max_steps, shrinking=False))
+    return inner.beta[:, np.argsort(order)], own.steps[:, None]
 
 
 @fusable

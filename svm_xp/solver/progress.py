@@ -53,5 +53,6 @@ class Progress:
         if shape.n_sets == 1:  # Several sets can all be optimal while the problem is not.
             self.stood_still[problems] = report.n_changed == 0
         # Where reading the gap means a wait, the next round might as well find it. It takes no steps if it is done.
-        is_near = not costs.wait and bool((gap_before < NEAR_GOAL * self.goal[problems]).any())
+        must_wait = costs.wait or gram.trip_nanoseconds
+        is_near = not must_wait and bool((gap_before < NEAR_GOAL * self.goal[problems]).any())
         self.may_be_done = gram.is_whole or is_near

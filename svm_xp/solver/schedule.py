@@ -45,11 +45,12 @@ class Schedule:
                 return Shape(n_sets, _rounded(min(largest, enough // n_sets), gram))
 
         size = _rounded(min(enough, self._one_set(gram, BATCH_SHARE)), gram)
-        if self.n_free > size and gram.kernel.is_local and gram.index.n_views == 1:
-            return Shape(
-                1, _rounded(min(enough, self._one_set(gram, CROWDED_BATCH_SHARE)), gram), is_neighbourhood=True
-            )
-        return Shape(1, size)
+        is_crowded = self.n_free > size and gram.kernel.is_local and gram.index.n_views == 1
+        if len(steps_left) == 1 and gram.plan.pool_size > largest:
+            size = min(enough, gram.plan.pool_size)
+        elif is_crowded:
+            size = min(enough, self._one_set(gram, CROWDED_BATCH_SHARE))
+        return Shape(1, _rounded(size, gram), is_neighbourhood=is_crowded)
 
     def record(self, shape: Shape, n_violators: HostArray, n_free: HostArray, steps: HostArray, kept: float) -> None:
         """`kept` is the share of their gains that several sets kept when they were taken together."""

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import svm_xp
-from svm_xp.cluster import gram, rounds, trainer
+from svm_xp.cluster import gram, rounds
 from svm_xp.solver import acceleration
 from tests import oracle
 from tests.data import ESTIMATORS, blobs, outputs
@@ -96,15 +96,24 @@ def test_an_outlier_on_one_worker_takes_all_to_full_precision(shapes):
 
 
 def test_several_sets_neighbourhoods_and_shrinking(shapes, as_if_large, monkeypatch):
-    monkeypatch.setattr(trainer, "TRIP_NANOSECONDS", 1)  # So that shrunken problems stay on the workers too.
+    monkeypatch.setattr(gram.ClusterGram, "trip_nanoseconds", 1)  # So that shrunken problems stay on the workers too.
     X, y = blobs(1400, n_features=2)
     assert_same_fit(svm_xp.SVC(gamma=12, C=0.5, tol=1e-2), X, y, atol=5e-2)
     assert any(shape.n_sets > 1 for shape in shapes) and any(shape.is_neighbourhood for shape in shapes)
 
 
+@pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR"])
+def test_the_client_solves_a_pool_in_rounds_of_its_own(shapes, as_if_large, name):
+    X, y = blobs(2200)
+    model = getattr(svm_xp, name)(kernel="poly", degree=2, coef0=1, shrinking=False)
+    assert_same_fit(model, X, y, atol=2e-2)
+    assert max(shape.size for shape in shapes) > 200
+    oracle.assert_optimal(model, X[:-200], y[:-200])
+
+
 @pytest.mark.parametrize("params", [{"kernel": "linear", "C": 1e3}, {"kernel": "poly", "degree": 2, "C": 1e4}])
 def test_a_hard_problem_takes_the_interior_point_method(client, monkeypatch, params):
-    monkeypatch.setattr(trainer, "TRIP_NANOSECONDS", 1)  # So that it is tried soon.
+    monkeypatch.setattr(gram.ClusterGram, "trip_nanoseconds", 1)  # So that it is tried soon.
     factors, method = [], acceleration.interior_point
     monkeypatch.setattr(acceleration, "interior_point", lambda *a: factors.append(type(a[0]).__name__) or method(*a))
     X, y = blobs(2200, spread=0.7)
