@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -13,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 import svm_xp
-from svm_xp.cluster import rounds
+from svm_xp.cluster import gram, rounds
 from svm_xp.cluster.workers import Workers
 from tests import oracle
 from tests.cluster.conftest import ON_LOOPBACK
@@ -136,9 +137,10 @@ def test_max_time_and_the_progress_bar(client, monkeypatch, capsys):
 
 
 def test_a_rounds_traffic_does_not_grow_with_the_rows(client, monkeypatch):
-    def bytes_in_rounds(n_rows):
+    """Both sizes are large enough for the largest pool."""
+
+    def bytes_in_two_rounds(n_rows):
         sizes, submit, gather = [], Workers.submit, distributed.Client.gather
-        marks = []
 
         def noting_submit(self, address, function, *arguments):
             sizes.append(len(pickle.dumps(arguments)))
@@ -148,16 +150,17 @@ def test_a_rounds_traffic_does_not_grow_with_the_rows(client, monkeypatch):
             sizes.append(len(pickle.dumps(results := gather(self, futures))))
             return results
 
-        with monkeypatch.context() as patch, pytest.warns(ConvergenceWarning, match="max_iter"):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(gram.ClusterGram, "trip_nanoseconds", 8e6)
             patch.setattr(Workers, "submit", noting_submit)
             patch.setattr(distributed.Client, "gather", noting_gather)
-            for number in 2, 5:
-                in_round(patch, number, lambda: marks.append(sum(sizes)))
+            in_round(patch, 2, sizes.clear)
+            in_round(patch, 4, mock.Mock(side_effect=KeyboardInterrupt))
             rows, labels = blobs(n_rows)
-            svm_xp.SVC(kernel="poly", max_iter=6000).fit(da.from_array(rows), labels)
-        return marks[1] - marks[0]
+            svm_xp.SVC().fit(da.from_array(rows, (50_000, -1)), labels)
+        return sum(sizes)
 
-    assert bytes_in_rounds(160_000) < 1.2 * bytes_in_rounds(20_000)
+    assert 0 < bytes_in_two_rounds(240_000) < 1.2 * bytes_in_two_rounds(60_000)
 
 
 def test_predictions_are_lazy_and_need_no_client():
