@@ -1,6 +1,7 @@
 """Time fits on Dask workers of one thread each, beside one local thread: `python -m benchmarks.cluster`.
 
-The client has one thread too. Bytes are all that crosses the loopback interface, the data's own dealing included.
+The estimator has its defaults there, so the client solves blocks on all the cores while the workers wait.
+Bytes are all that crosses the loopback interface, the data's own dealing included.
 """
 
 import argparse
@@ -27,11 +28,12 @@ def loopback_bytes():
     return sum(own.bytes_sent for name, own in psutil.net_io_counters(pernic=True).items() if name.startswith("lo"))
 
 
-def timed(owner, name, spent):
+def timed(owner, name, spent, key):
     def call(*arguments, function=getattr(owner, name)):  # noqa: B008
-        started = time.perf_counter()
+        started, before = time.perf_counter(), spent[key]
         result = function(*arguments)
-        spent.update({name: time.perf_counter() - started, f"{name} calls": 1})
+        spent[key] = before + time.perf_counter() - started  # A pool's own rounds are within it, and count once.
+        spent[f"{name} calls"] += 1
         return result
 
     return mock.patch.object(owner, name, call)
@@ -46,7 +48,7 @@ def row(*cells):
 
 
 def on_one_thread(model, name, X, y):
-    model.fit(X[:5000], y[:5000])
+    model.set_params(n_threads=1).fit(X[:5000], y[:5000])
     started = time.perf_counter()
     with rounds_and_steps() as rounds:
         model.fit(X, y)
@@ -55,13 +57,13 @@ def on_one_thread(model, name, X, y):
 
 def on_cluster(model, name, X, y, client):
     lazy, spent = da.from_array(X, (50_000, -1)).persist(), Counter()
-    model.fit(lazy[:5000], y[:5000])
+    model.set_params(n_threads=None).fit(lazy[:5000], y[:5000])
     distributed.wait(lazy)
     with (
         distributed.get_task_stream() as stream,
-        timed(decomposition, "_solve_sets", spent),
-        timed(decomposition, "combine", spent),
-        timed(ClusterSelector, "choose", spent),
+        timed(decomposition, "_solve_sets", spent, "blocks"),
+        timed(decomposition, "combine", spent, "blocks"),
+        timed(ClusterSelector, "choose", spent, "trips"),
     ):
         sent, started = loopback_bytes(), time.perf_counter()
         model.fit(lazy, y)
@@ -71,7 +73,7 @@ def on_cluster(model, name, X, y, client):
         busy[task["worker"]] += sum(
             own["stop"] - own["start"] for own in task["startstops"] if own["action"] == "compute"
         )
-    rounds, workers, blocks = spent["choose calls"], max(busy.values()), spent["_solve_sets"] + spent["combine"]
+    rounds, workers, blocks = spent["choose calls"], max(busy.values()), spent["blocks"]
     costs = (
         f"{workers:.1f}",
         f"{blocks:.1f}",
@@ -93,7 +95,7 @@ def main():
     row(*["---"] * 10)
     for name in options.names:
         workload = WORKLOADS[name]
-        model, (X, y) = getattr(svm_xp, workload.estimator)(n_threads=1, **workload.params), workload.load()
+        model, (X, y) = getattr(svm_xp, workload.estimator)(**workload.params), workload.load()
         if not options.skip_local:
             on_one_thread(model, name, X, y)
         place = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

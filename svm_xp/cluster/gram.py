@@ -39,6 +39,7 @@ class RemotePoints:
         return len(self.source.rows)
 
     def receive(self, rows: HostArray, X: Any) -> None:
+        """Keep these rows at hand, in place of the last. `take` then gives their points, and `data_of` their X."""
         points = self.source.kernel.embed(X, np.arange(len(rows)), self.dtype).points
         self.at_hand, self.take, self.data_of = rows, finder(rows, points.take), finder(rows, X.__getitem__)
 
@@ -85,7 +86,8 @@ class ClusterGram(Gram):
         plan = make_plan(source, points, index, budget, whole=False, outer_rows=len(outer.points) if outer else 0)
         # For so few rows, a product on the client takes less time than a trip does.
         self.most_rows_here = int(self.trip_nanoseconds / plan.set_size / source.kernel.entry_nanoseconds)
-        pool_size = min(self.most_rows_here, index.n_variables // MIN_VARIABLES_PER_POOL) * (index.n_views == 1)
+        has_pools = index.n_views == 1 and plan.max_sets == 1  # Several sets make rounds large already.
+        pool_size = min(self.most_rows_here, index.n_variables // MIN_VARIABLES_PER_POOL) * has_pools
         plan = Plan("streamed", plan.set_size, plan.max_sets, size_step=8 * len(numbers), n_sources=len(points))
         plan = replace(plan, pool_size=pool_size) if pool_size > 2 * plan.set_size else plan
         places, shards = [X.place[source.rows[rows]] for rows in self.own_rows], [X.shards[n] for n in numbers]
@@ -123,7 +125,7 @@ class ClusterGram(Gram):
     ) -> Iterator[tuple[Parcel, list[Any]]]:
         """The terms of a product, each parcel with the data of its rows or with futures of that."""
         rows, X = self.index.rows_at(views, positions), self.source.X
-        distinct, width = np.unique(rows[weights != 0]), max(1, X.n_stored // X.shape[0] if X.is_sparse else X.shape[1])
+        distinct, width = np.unique(rows[weights != 0]), X.row_numbers
         for part in spans(len(distinct), min(PARCEL_ROWS, PARCEL_NUMBERS // width)):
             carried = distinct[part]
             columns, is_listed = listed((weights != 0) & (rows >= carried[0]) & (rows <= carried[-1]))

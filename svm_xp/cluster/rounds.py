@@ -102,32 +102,28 @@ class ClusterSelector(Selector):
         return uuid4().hex
 
     def choose(self, problems: HostArray, shape: Shape) -> WorkingSets:
-        iterate, gram = self.iterate, self.iterate.gram
-        count = len(gram.shards)
+        gram = self.iterate.gram
         centres = self._next_centres(problems) if shape.is_neighbourhood else None
-        request = problems, shape._replace(size=shape.size // count), centres, self._name
-        found = gram.workers.gather(gram.each(_nominees, gram.shards, iterate.parts(), shared=request))
-
+        request = problems, shape._replace(size=shape.size // len(gram.shards)), centres, self._name
+        found = gram.workers.gather(gram.each(_nominees, gram.shards, self.iterate.parts(), shared=request))
         rows = np.concatenate([own_rows[own.rows] for own_rows, own in zip(gram.own_rows, found, strict=True)])
+        gram.points.receive(rows, stacked([own.X for own in found]))
+        self._last = problems, self._joined(problems, found)
+        return self._last[1]
+
+    def _joined(self, problems: HostArray, found: list[Nominees]) -> WorkingSets:
+        iterate, gram, each = self.iterate, self.iterate.gram, np.arange(len(problems))
         slots = np.hstack([own.positions + number * gram.n_slots for number, own in enumerate(found)])
         positions = gram.layout.position_of_slot[iterate.views[problems][:, None], slots]
-        gram.points.receive(rows, stacked([own.X for own in found]))
         # Padding cannot move, so any variable whose row is at hand stands in for it.
         is_real = positions >= 0
         positions = np.where(is_real, positions, positions.max(axis=1, keepdims=True))
-        beta, lower, upper = (
-            a[problems[:, None], positions] * is_real for a in (iterate.beta, iterate.lower, iterate.upper)
-        )
+        places = problems[:, None], positions
+        beta, lower, upper = (array[places] * is_real for array in (iterate.beta, iterate.lower, iterate.upper))
         variables = Variables(beta, np.hstack([own.gradient for own in found]), lower, upper)
-        variables, gap = measured_from_the_top(
-            self.backend, np.arange(len(problems)), variables, n_groups=iterate.n_groups
-        )
+        variables, gap = measured_from_the_top(self.backend, each, variables, n_groups=iterate.n_groups)
         counts = sum(own.n_violators for own in found), sum(own.n_free for own in found)
-        self._last = (
-            problems,
-            WorkingSets(positions, np.hstack([own.is_new for own in found]), *variables, gap, *counts),
-        )
-        return self._last[1]
+        return WorkingSets(positions, np.hstack([own.is_new for own in found]), *variables, gap, *counts)
 
     def _next_centres(self, problems: HostArray) -> Any:
         """The data of the last round's worst newcomer. Finding the worst violator of all would take another trip."""

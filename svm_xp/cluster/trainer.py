@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import pairwise_distances_argmin
 
 import svm_xp.cluster.factor
 import svm_xp.cluster.rounds  # noqa: F401  (These two register their forms of the solver's functions.)
@@ -15,8 +16,11 @@ from svm_xp.gram import Gram, IndexMap, Source
 from svm_xp.gram.factory import wants_quick_entries
 from svm_xp.kernels.centring import SAMPLE_ROWS
 from svm_xp.kernels.places import order_by_place, skippable_share
+from svm_xp.problems.scheme import consecutive
 from svm_xp.problems.trainer import Data, Trainer
 from svm_xp.problems.training_set import TrainingSet
+
+CELL_ROWS = 512  # On average. Each worker gets many cells, so its shard is still a fair sample.
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,13 @@ class ClusterTrainer(Trainer):
         data, X = self.data, self.data.X
         self.set = TrainingSet(data.backend, X, self.labels, targets, self.weightings, has_features=False)
         rows = np.random.default_rng(0).permutation(self.set.rows)
-        columns = X.used_columns() if X.is_sparse and X.shape[1] > X.n_stored else None
+        columns = X.used_columns() if X.is_sparse and X.shape[1] > X.n_nonzeros else None
         self._setup = setup = Setup(
             self.spec, self.kind.zero_sum, X[rows[:SAMPLE_ROWS]], len(rows), columns, data.resources
         )
         kernel = setup.kernel(data.backend)
         share = skippable_share(kernel, setup.sample, setup.sample_rows) if data.resources.is_cpu else 0.0
-        rows = rows[np.argsort(X.owner[rows], kind="stable")]
-        if share:
-            orders = X.workers.gather(X.map(order_by_place, rows))
-            starts = np.cumsum([0, *map(len, orders)])
-            rows = rows[np.concatenate([start + order for start, order in zip(starts, orders, strict=False)])]
-        self.set.reorder(rows)
+        self.set.reorder(_ordered_by_place(X, rows) if share else rows)
         return Source(kernel, X, self.set.rows, share)
 
     def _operator(self, source: Source, index: IndexMap, *, whole: bool) -> Gram:
@@ -55,3 +54,22 @@ class ClusterTrainer(Trainer):
 
     def _at_hand(self, rows: HostArray) -> tuple[Any, HostArray]:
         return self.data.X[rows], np.arange(len(rows))
+
+
+def _ordered_by_place(X: ClusterRows, rows: HostArray) -> HostArray:
+    """Deal the rows out again, in cells of neighbours, and order each shard. `rows` are in random order.
+
+    Dealt singly, a shard's rows would lie further apart, and fewer of its tiles could be skipped.
+    """
+    if len(rows) >= 16 * CELL_ROWS * len(X.shards):
+        centres, everyone = X[rows[: len(rows) // CELL_ROWS]], np.argsort(X.owner, kind="stable")
+        cells = np.empty_like(everyone)
+        cells[everyone] = np.concatenate(X.workers.gather(X.map(_nearest, everyone, centres)))
+        X.deal(np.argsort(np.argsort(np.bincount(cells)))[cells])  # In order of size, so that the shards come out even.
+    rows = rows[np.argsort(X.owner[rows], kind="stable")]
+    orders = X.workers.gather(X.map(order_by_place, rows))
+    return np.concatenate([rows[own][order] for own, order in zip(consecutive(map(len, orders)), orders, strict=True)])
+
+
+def _nearest(shard: Any, places: HostArray, centres: Any) -> HostArray:
+    return pairwise_distances_argmin(shard[places], centres)

@@ -11,7 +11,8 @@ Future: TypeAlias = Any  # Dask's handle to a task's result.
 
 
 def is_dask_collection(data: Any) -> bool:
-    return "dask" in sys.modules and sys.modules["dask"].is_dask_collection(data) and hasattr(data, "to_delayed")
+    """A Dask array, frame or series."""
+    return "dask" in sys.modules and hasattr(type(data), "to_delayed") and hasattr(data, "ndim")
 
 
 def computed(*values: Any) -> list[Any]:

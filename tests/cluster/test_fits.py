@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import svm_xp
-from svm_xp.cluster import gram, rounds
+from svm_xp.cluster import gram, rounds, trainer
 from svm_xp.solver import acceleration
 from tests import oracle
 from tests.data import ESTIMATORS, blobs, outputs
@@ -119,6 +119,18 @@ def test_a_hard_problem_takes_the_interior_point_method(client, monkeypatch, par
     X, y = blobs(2200, spread=0.7)
     assert_same_fit(svm_xp.SVC(**params), X * [1, 30, 0.1, 5], y, atol=1e-2)
     assert "ClusterFactor" in factors
+
+
+def test_rows_of_mostly_zeros_under_a_narrow_kernel_are_dealt_in_cells(shapes, monkeypatch):
+    monkeypatch.setattr(trainer, "CELL_ROWS", 32)
+    dealt, deal = [], trainer.ClusterRows.deal
+    monkeypatch.setattr(trainer.ClusterRows, "deal", lambda self, lots: dealt.append(lots) or deal(self, lots))
+    X, y = blobs(2600, n_features=2)
+    X = np.c_[X, np.eye(12)[np.arange(2600) % 12]]
+    model = svm_xp.SVC(gamma=8, tol=1e-4)
+    assert_same_fit(model, X, y)
+    assert shapes and [lots.max() + 1 for lots in dealt] == [2400, 2400 // 32]
+    assert_array_equal(model.support_vectors_, X[model.support_], strict=True)
 
 
 def test_several_outputs(shapes):

@@ -106,6 +106,20 @@ def test_a_fit_leaves_the_callers_data_and_nothing_else(client):
     assert_nothing_is_left(client)
 
 
+def test_each_worker_holds_one_shard(client, monkeypatch):
+    holders, sums = [], gram.ClusterGram.exact_products
+
+    def noting_holders(self, *arguments):
+        result = sums(self, *arguments)
+        holders.append(sorted(map(list, client.who_has(self.source.X.shards).values())))
+        return result
+
+    monkeypatch.setattr(gram, "PARCEL_ROWS", 50)  # Many small tasks, which Dask might spread around.
+    monkeypatch.setattr(gram.ClusterGram, "exact_products", noting_holders)
+    svm_xp.SVC().fit(da.from_array(X, (1000, -1)), y)
+    assert holders[-1] == [[address] for address in sorted(client.nthreads())]
+
+
 def with_nan():
     spoilt = X.copy()
     spoilt[3500, 1] = np.nan
