@@ -86,25 +86,33 @@ def cluster(session):
     session.run("pytest", "-q", "tests/estimators/test_cluster.py", "tests/cluster")
 
 
-@nox.session(python="3.14")  # onnxruntime has no build for 3.15.
+@nox.session
 def docs(session):
     """The code in the docs and examples, and the tests that need their extra packages."""
     session.install(".[test,dask]", "jax", "matplotlib", "mlflow", "skops", *ONNX)
     session.run(*ON_NUMPY, "-k", "test_docs or onnx or display or cannot_be_written")
 
 
+@nox.session(python="3.15")
+def newest(session):
+    """The tests on the newest Python. `.python-version` waits for onnxruntime and scikit-learn-intelex to have it."""
+    session.install(".[test]", "matplotlib")
+    session.run(*ON_NUMPY, "-n", "auto")
+
+
 @nox.session(python="3.11")
 def oldest(session):
-    """The tests on the lower bound of Python and of every dependency. The other sessions take the newest."""
-    bounds = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
+    """The tests on the lower bound of Python and of every dependency."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    bounds = project["dependencies"] + project["optional-dependencies"]["dask"]
     # scikit-learn 1.6 reads the names of a frame through a protocol that later releases of polars deprecate.
     session.install(".[test]", "polars<1.40", *(bound.replace(">=", "==") for bound in bounds))
-    session.run(*ON_NUMPY)
+    session.run(*ON_NUMPY, "-n", "auto")
 
 
 @nox.session
 def package(session):
-    """A wheel, an sdist and the git repository each install and run the quickstart elsewhere."""
+    """A wheel, an sdist and the git repository each install and run the quickstart and the command elsewhere."""
     session.install("build")
     folder = Path(session.create_tmp()).resolve()
     session.run("python", "-m", "build", "--outdir", folder / "dist", silent=True)
@@ -115,6 +123,9 @@ def package(session):
         python = folder / "clean" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
         session.run(python, "-m", "pip", "install", source, external=True, silent=True)
         session.run(python, "quickstart.py", external=True)
+        Path("data").write_text("1 1:1 2:1\n-1 1:-1\n")
+        session.run(python.with_name("svm-xp"), "train", "-q", "data", "model", external=True)
+        session.run(python.with_name("svm-xp"), "predict", "data", "model", "predictions", external=True)
         marker = "import importlib.resources as r; assert r.files('svm_xp').joinpath('py.typed').is_file()"
         session.run(python, "-c", marker, external=True)
 

@@ -106,6 +106,11 @@ class ClusterGram(Gram):
         plan = replace(plan, cache_rows=max(own.cache_rows for own in summaries))
         super().__init__(source, Embedding(points, size, noise), index, budget, plan)
         self.held_by_workers = (outer_bytes or 0) + max(own.held_bytes for own in summaries)
+        self.n_shards, self._least_budget = len(numbers), min(own.budget_bytes for own in summaries)
+
+    @property
+    def budget_by_the_rows(self) -> Budget:
+        return Budget(lambda: self.n_shards * self._least_budget)
 
     def each(self, function: Callable[..., Any], *own: Sequence[Any], shared: Sequence[Any] = ()) -> list[Future]:
         """A task on each worker, with its item of each of `own`, and then the `shared` arguments."""

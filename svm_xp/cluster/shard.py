@@ -78,6 +78,7 @@ class Summary(NamedTuple):
     eps: float | None  # None in full precision.
     held_bytes: int
     cache_rows: int
+    budget_bytes: int
 
 
 @dataclass
@@ -95,6 +96,11 @@ class Shard:
 
     def __reduce__(self) -> Any:
         return Shard, tuple(getattr(self, field.name) for field in fields(self))
+
+    def __sizeof__(self) -> int:
+        """About that of its points, so that Dask does not take it for cheap to move."""
+        stored = self.X.nnz if sp.issparse(self.X) else self.X.size
+        return 4 * stored * len(self.rows) // self.X.shape[0]
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -149,8 +155,9 @@ def on_device(X: Any, backend: Backend) -> Any:
 
 def summary(shard: Shard) -> Summary:
     with shard.running() as gram:
-        points, size, noise = gram.embedding
-        return Summary(size, noise, None if gram.is_precise else points.eps, gram.held_bytes, gram.plan.cache_rows)
+        (points, size, noise), budget_bytes = gram.embedding, gram.budget.allow(2**60)
+        eps = None if gram.is_precise else points.eps
+        return Summary(size, noise, eps, gram.held_bytes, gram.plan.cache_rows, budget_bytes)
 
 
 def plus_product(

@@ -43,6 +43,8 @@ class ClusterTrainer(Trainer):
         )
         kernel = setup.kernel(data.backend)
         share = skippable_share(kernel, setup.sample, setup.sample_rows) if data.resources.is_cpu else 0.0
+        if share >= data.backend.costs.skippable_for_sets and len(rows) >= 16 * CELL_ROWS * len(X.shards):
+            _deal_in_cells(X, rows[: len(rows) // CELL_ROWS])
         self.set.reorder(_ordered_by_place(X, rows) if share else rows)
         return Source(kernel, X, self.set.rows, share)
 
@@ -56,16 +58,19 @@ class ClusterTrainer(Trainer):
         return self.data.X[rows], np.arange(len(rows))
 
 
-def _ordered_by_place(X: ClusterRows, rows: HostArray) -> HostArray:
-    """Deal the rows out again, in cells of neighbours, and order each shard. `rows` are in random order.
+def _deal_in_cells(X: ClusterRows, centres: HostArray) -> None:
+    """Deal the rows out again, those nearest to one of the rows `centres` together.
 
-    Dealt singly, a shard's rows would lie further apart, and fewer of its tiles could be skipped.
+    Dealt singly, a shard's rows lie further apart, and fewer of its tiles can be skipped.
     """
-    if len(rows) >= 16 * CELL_ROWS * len(X.shards):
-        centres, everyone = X[rows[: len(rows) // CELL_ROWS]], np.argsort(X.owner, kind="stable")
-        cells = np.empty_like(everyone)
-        cells[everyone] = np.concatenate(X.workers.gather(X.map(_nearest, everyone, centres)))
-        X.deal(np.argsort(np.argsort(np.bincount(cells)))[cells])  # In order of size, so that the shards come out even.
+    everyone = np.argsort(X.owner, kind="stable")
+    cells = np.empty_like(everyone)
+    cells[everyone] = np.concatenate(X.workers.gather(X.map(_nearest, everyone, X[centres])))
+    X.deal(np.argsort(np.argsort(np.bincount(cells)))[cells])  # In order of size, so that the shards come out even.
+
+
+def _ordered_by_place(X: ClusterRows, rows: HostArray) -> HostArray:
+    """Shard by shard."""
     rows = rows[np.argsort(X.owner[rows], kind="stable")]
     orders = X.workers.gather(X.map(order_by_place, rows))
     return np.concatenate([rows[own][order] for own, order in zip(consecutive(map(len, orders)), orders, strict=True)])

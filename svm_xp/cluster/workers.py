@@ -1,8 +1,9 @@
 """The workers of one fit, and the results that they hold for it."""
 
 import sys
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -15,8 +16,26 @@ def is_dask_collection(data: Any) -> bool:
     return "dask" in sys.modules and hasattr(type(data), "to_delayed") and hasattr(data, "ndim")
 
 
+def together(function: Callable[[list[Any]], Sequence[Any]], values: Sequence[Any]) -> list[Any]:
+    """`values`, with one call of `function` applied to the Dask collections among them.
+
+    Apart, each would repeat the steps that they share. If one is a shuffle, X and y would no longer match.
+    """
+    lazy = [value for value in values if is_dask_collection(value)]
+    if not lazy:
+        return list(values)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Computing mixed collections")
+        results = iter(function(lazy))
+    return [next(results) if is_dask_collection(value) else value for value in values]
+
+
 def computed(*values: Any) -> list[Any]:
-    return [value.compute() if is_dask_collection(value) else value for value in values]
+    return together(lambda lazy: sys.modules["dask"].compute(*lazy), values)
+
+
+def persisted(*values: Any) -> list[Any]:
+    return together(lambda lazy: sys.modules["dask"].persist(*lazy), values)
 
 
 def client_for(X: Any) -> Any:

@@ -12,6 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from svm_xp.backends import Array, Backend, HostArray, backend_of
+from svm_xp.cluster.workers import persisted
 from svm_xp.estimators import validation
 from svm_xp.estimators.base import BaseSVM, squeezed
 from svm_xp.estimators.dask_inputs import lazy_on_dask
@@ -141,6 +142,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         accuracy : float
             With several outputs, a sample counts only if all of them are right.
         """
+        X, y, sample_weight = persisted(X, y, sample_weight)
         predicted = self.predict(X)
         metric = accuracy_score if self.n_outputs_ == 1 else validation.share_of_exact_rows
         return validation.host_score(metric, y, predicted, sample_weight)

@@ -13,10 +13,11 @@ import scipy.sparse as sp
 from sklearn.utils.validation import check_is_fitted
 
 from svm_xp.backends import backend_of
+from svm_xp.backends.cuda.backend import cuda_device
 from svm_xp.cluster.rows import ClusterRows
 from svm_xp.cluster.shard import Resources
 from svm_xp.cluster.trainer import ClusterData
-from svm_xp.cluster.workers import computed, is_dask_collection, workers_of
+from svm_xp.cluster.workers import Workers, computed, is_dask_collection, together, workers_of
 from svm_xp.estimators import validation
 from svm_xp.kernels.samples import check_finite, take_samples
 
@@ -33,13 +34,14 @@ def on_cluster(
             f"kernel={estimator.kernel!r} cannot be fitted on a Dask cluster, where X must hold features for a "
             "built-in kernel. Choose one of those, or pass X.compute() to fit on this machine."
         )
-    chunks, backend, future_type = _chunks_of(X), backend_of(None), import_module("distributed").Future
+    _check_dimensions(X)
+    backend, future_type = backend_of(None), import_module("distributed").Future
     with workers_of(client) as workers, backend.running(estimator.n_threads):
-        # All are under way at once, so that Dask does the work that they share only once.
-        futures = workers.compute(*chunks)
-        y, sample_weight = (workers.compute(own)[0] if is_dask_collection(own) else own for own in (y, sample_weight))
-        rows = ClusterRows(workers, futures, partial(_checked_chunk, type(estimator).__name__))
-        del futures  # The shards are all that is needed now.
+        if estimator.device not in (None, "cpu"):
+            workers.gather([workers.submit(own, cuda_device, estimator.device) for own in workers.addresses()])
+        chunks, y, sample_weight = _under_way(workers, X, y, sample_weight)
+        rows = ClusterRows(workers, chunks, partial(_checked_chunk, type(estimator).__name__))
+        del chunks  # The shards are all that is needed now.
         y, sample_weight = (own.result() if isinstance(own, future_type) else own for own in (y, sample_weight))
         labels, targets, weights, scheme = estimator._learn_shapes(X._meta, rows, y, sample_weight)
         resources = Resources(
@@ -48,14 +50,25 @@ def on_cluster(
         yield ClusterData(rows, labels, targets, weights, scheme, backend, backend, resources)
 
 
-def _chunks_of(X: Any) -> list[Any]:
-    """Runs of whole rows, not yet computed."""
+def _under_way(workers: Workers, *values: Any) -> list[Any]:
+    """Futures of the chunks of X, then the other values, with a future for each that is lazy."""
+    X, *others = together(workers.client.persist, values)
+    return [workers.compute(*_chunks_of(X)), *(workers.compute(v)[0] if is_dask_collection(v) else v for v in others)]
+
+
+def _check_dimensions(X: Any) -> None:
     if X.ndim != 2:
         raise ValueError(
             f"X has {X.ndim} dimension(s), and must have 2. Reshape your data with X[:, None] or X.to_frame() if it "
             "has a single feature."
         )
-    return X.to_delayed() if hasattr(X, "columns") else X.rechunk({1: -1}).to_delayed()[:, 0].tolist()
+
+
+def _chunks_of(X: Any) -> list[Any]:
+    """Runs of whole rows. An array's steps are not fused, so that a `y` from the same source can share them."""
+    if hasattr(X, "columns"):
+        return X.to_delayed()
+    return X.rechunk({1: -1}).to_delayed(optimize_graph=False)[:, 0].tolist()
 
 
 def _checked_chunk(estimator_name: str, chunk: Any) -> Any:
@@ -72,6 +85,7 @@ def lazy_on_dask(method: Method) -> Method:
         if not is_dask_collection(X) or (X.ndim != 2 and callable(estimator.kernel)):
             return method(estimator, *computed(X))
         check_is_fitted(estimator)
+        _check_dimensions(X)
         dask, array, chunks = import_module("dask"), import_module("dask.array"), _chunks_of(X)
         example = method(estimator, _example_row(estimator, X))  # It shows the result's form, and refuses a wrong X.
         empties = [own[:0] for own in example] if isinstance(example, list) else example[:0]

@@ -9,6 +9,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from svm_xp.backends import HostArray
+from svm_xp.cluster.workers import persisted
 from svm_xp.estimators import validation
 from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.dask_inputs import lazy_on_dask
@@ -53,6 +54,7 @@ class BaseRegressor(RegressorMixin, BaseSVM):
         r2 : float
             With several outputs, the mean of theirs.
         """
+        X, y, sample_weight = persisted(X, y, sample_weight)
         return validation.host_score(r2_score, y, self.predict(X), sample_weight)
 
     def _checked_targets(self, y: Any, shape: tuple[int, ...]) -> tuple[HostArray, HostArray, Scheme]:

@@ -20,6 +20,7 @@ from svm_xp.kernels.rounded import RoundedPoints
 from svm_xp.kernels.rounding import overflow_error
 from svm_xp.runtime.budget import Budget
 
+ENTRIES_PER_EMBEDDING = 128  # Checking float32 embeds the rows again, each at the cost of so many entries.
 OPERATORS: dict[str, type[Gram]] = {
     "whole": WholeGram,
     "streamed": StreamedGram,
@@ -45,9 +46,10 @@ def make_gram(source: Source, index: IndexMap, budget: Budget, *, whole: bool, p
 
 
 def wants_quick_entries(source: Source, index: IndexMap, *, whole: bool) -> bool:
-    kernel = source.kernel
+    kernel, n_entries = source.kernel, index.n_views * index.width**2
     has_no_entries = not whole and isinstance(kernel, LinearKernel) and kernel.needs_no_entries(source.rows)
-    return not has_no_entries and gains_from_float32(kernel, index.n_views * index.width**2)
+    repays_its_check = not whole or kernel.backend.gatherer or n_entries > ENTRIES_PER_EMBEDDING * len(source.rows)
+    return not has_no_entries and bool(repays_its_check) and gains_from_float32(kernel, n_entries)
 
 
 def embedded(source: Source, *, quick: bool, may_round: bool) -> tuple[Embedding, DType]:

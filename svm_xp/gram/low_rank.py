@@ -48,7 +48,7 @@ class Factor:
             return scaled @ scaled.T
 
         parts = spans(n_variables, max(256, backend.tile_entries // 8 // n_rows), backend.n_threads)
-        return to_host(sum(backend.map(of_part, parts)))
+        return to_host(sum(backend.map(of_part, parts), backend.zeros((n_rows, n_rows))))
 
 
 def low_rank_factor(gram: Gram, rows: HostArray, max_rank: int, max_error: float) -> Factor | None:

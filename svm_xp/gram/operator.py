@@ -53,7 +53,7 @@ class Gram(ABC):
 
     held_bytes = 0  # Of the budget.
     reads_changes = True  # Whether `product` needs its positions and changes on the host.
-    trip_nanoseconds = 0.0  # To the rows and back, if they are on a cluster.
+    trip_nanoseconds, n_shards = 0.0, 1  # If the rows are on a cluster: the way there and back, and their parts.
 
     def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
         self.source, self.embedding, self.index, self.budget, self.plan = source, embedding, index, budget, plan
@@ -68,6 +68,11 @@ class Gram(ABC):
         self.typical_noise = float(sample[len(sample) // 2])
         self._device_rows = self.backend.array(index.rows)
         self.noise = self.backend.array(embedding.noise[index.rows])  # By view and position.
+
+    @property
+    def budget_by_the_rows(self) -> Budget:
+        """The memory where the rows are."""
+        return self.budget
 
     @property
     def tiles_of_blocks(self) -> int:

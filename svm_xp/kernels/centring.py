@@ -14,6 +14,7 @@ from svm_xp.kernels.samples import check_finite
 from svm_xp.runtime.spans import spans
 
 SAMPLE_ROWS = 127  # Enough to place an origin and to judge sparsity.
+LEAST_ORIGIN_ROWS = 15
 # Below this many rows, converting dense data to a sparse form costs more than it saves.
 MIN_ROWS_TO_SPARSIFY = 1000
 
@@ -48,7 +49,9 @@ class Centring:
             if X.shape[1] > X.nnz:  # Lookups by column must not outgrow the data.
                 self.columns = np.unique(X.indices)
         else:
-            self.origin = _median(sample) if centred else np.zeros(X.shape[1])
+            # Sorting all of a few wide rows would take a fifth of their fit.
+            stride = max(1, len(sample) // max(LEAST_ORIGIN_ROWS, len(rows) // 8))
+            self.origin = _median(sample[::stride]) if centred else np.zeros(X.shape[1])
             self.origin_columns = np.arange(X.shape[1])
             n_nonzeros = np.count_nonzero(sample != self.origin) / sample.shape[0]
             self.sparse = (

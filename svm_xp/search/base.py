@@ -18,6 +18,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from svm_xp.backends import HostArray, is_device_array
+from svm_xp.cluster.workers import computed
 from svm_xp.estimators import fitting, validation
 from svm_xp.estimators.base import BaseSVM
 from svm_xp.estimators.gamma import KERNELS_WITH_GAMMA, resolve_gamma
@@ -53,15 +54,6 @@ def refits(search: "BaseSearch") -> bool:
     if not search.refit:
         raise AttributeError("A search with refit=False has no model. Set refit, or fit one with best_params_.")
     return True
-
-
-def _computed(*values: Any) -> tuple[Any, ...]:
-    """Dask's arrays and frames in memory. They are computed together, since they often share their sources."""
-    if not any(hasattr(value, "__dask_graph__") and type(value).__module__.startswith("dask") for value in values):
-        return values
-    import dask
-
-    return dask.compute(*values, traverse=False)
 
 
 def _steps_of(estimator: Any) -> tuple[Any, Any]:
@@ -110,7 +102,7 @@ class BaseSearch(Storable):
         self : object
         """
         with draft_of(self) as draft:
-            draft._fit(*_computed(X, y, sample_weight, groups))
+            draft._fit(*computed(X, y, sample_weight, groups))
         return self
 
     @available_if(refits)
@@ -123,7 +115,7 @@ class BaseSearch(Storable):
         preprocessor, svm = _steps_of(self._best())
         if self.multimetric_ and not isinstance(self.refit, str):
             raise ValueError("score does not know which of the metrics to give, since refit names none. Use scorer_.")
-        X, y, sample_weight = _computed(X, y, sample_weight)
+        X, y, sample_weight = computed(X, y, sample_weight)
         weights = {} if sample_weight is None else {"sample_weight": validation.host_array(sample_weight)}
         scorer = self.scorer_
         scorer = scorer[self.refit] if isinstance(scorer, dict) else scorer

@@ -69,7 +69,7 @@ def _attempt_together(
     ranks = np.arange(1, min(MAX_RANK, len(movable)) + 1)
     copies = 3 + (len(problems) > 1)
     needed_bytes = 8 * ranks * (copies * len(movable) + 8 * ranks)
-    ranks = ranks[needed_bytes <= limits.budget.allow(needed_bytes[-1], 1 / 2)]
+    ranks = ranks[needed_bytes <= gram.budget_by_the_rows.allow(needed_bytes[-1], 1 / 2)]
     if not ranks.size:
         return Outcome.NEVER
     paid = _cost(gram, len(movable), ranks) <= progress.effort[problems].max() * _cost_of_effort(gram)

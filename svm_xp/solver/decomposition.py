@@ -58,7 +58,7 @@ def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: L
         _tell_watcher(iterate, progress, float(report.gap.max()), limits)
         if limits.deadline is None:  # Building the full matrix could overrun max_time.
             iterate.take_full_matrix_if_due(int(report.n_violators.sum()), limits)
-        if limits.shrinking and shrinking.is_due(iterate.gram, progress.effort[problems], report.n_violators):
+        if limits.shrinking and shrinking.is_due(iterate.gram, progress, problems, report.n_violators):
             _descend_shrunken(iterate, progress, problems, selector, limits)
 
 

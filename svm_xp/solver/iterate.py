@@ -81,7 +81,9 @@ class Iterate:
         beta = to_host(backend.rows(self.beta, problems)).astype(np.float64, copy=False)
         positions = np.broadcast_to(np.arange(gram.n_variables), beta.shape)
         work = np.count_nonzero(beta) * gram.n_variables * backend.costs.entry[0]
-        n_samples = int(np.ceil(work / NANOSECONDS_BETWEEN_CLOCK_READS))
+        n_samples = int(np.ceil(work / gram.n_shards / NANOSECONDS_BETWEEN_CLOCK_READS))
+        if gram.trip_nanoseconds and limits.deadline is None:  # Each sample would bring a whole product back.
+            n_samples = min(n_samples, 1)
         total, done = backend.zeros(beta.shape), 0
         while done < n_samples and not (done and limits.expired()):
             sample = beta if n_samples == 1 else beta * (gram.index.rows[views] // 256 % n_samples == done)

@@ -25,6 +25,7 @@ class Progress:
         self.effort = np.zeros(count, np.int64)  # The steps, and a charge in steps for each round.
         self.allowance = np.full(count, allowance)  # The effort at which a descent pauses to be reviewed.
         self.stood_still = np.zeros(count, bool)  # Whether the last round could change nothing.
+        self.shrinks_below = np.inf  # The number of violators from which shrinking is worth another try.
         self.may_be_done = True  # Whether any problem may have reached its goal since its gap was seen.
 
     @property

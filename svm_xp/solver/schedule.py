@@ -38,8 +38,8 @@ class Schedule:
         # A batch is side by side already. And several sets gain little while one can hold all the free variables.
         is_worthwhile = self.n_free > largest or self.extra_sets_are_free
         if len(steps_left) == 1 and is_worthwhile and not self.needs_one_set:
-            n_sets = 1
-            while 2 * n_sets <= min(self.n_sets, gram.plan.max_sets) and n_sets * largest < min(enough, steps_left[0]):
+            n_sets, most = 1, min(self.n_sets, gram.plan.max_sets, enough // gram.plan.size_step)
+            while 2 * n_sets <= most and n_sets * largest < min(enough, steps_left[0]):
                 n_sets *= 2
             if n_sets > 1:
                 return Shape(n_sets, _rounded(min(largest, enough // n_sets), gram))

@@ -24,8 +24,9 @@ MIN_SAVING = 2.5
 REDUCTION = 0.01
 
 
-def is_due(gram: Gram, effort: HostArray, n_violators: HostArray) -> bool:
-    if gram.is_whole or gram.index.n_views > 1:
+def is_due(gram: Gram, progress: Progress, problems: HostArray, n_violators: HostArray) -> bool:
+    effort = progress.effort[problems]
+    if gram.is_whole or gram.index.n_views > 1 or n_violators.sum() > progress.shrinks_below:
         return False
     costs = gram.backend.costs
     if costs.side_by_side > 1 and len(gram.points) * costs.max_block * gram.kernel.entry_nanoseconds < 2 * costs.round:
@@ -43,6 +44,8 @@ def active_positions(iterate: Iterate, progress: Progress, problems: HostArray, 
     progress.gap[problems], violation = gaps[:, 0], violations.max(axis=0)
     size = _size(int(np.count_nonzero(violation >= 0)), iterate.gram)
     if size > _largest_size(iterate.gram) or not (progress.gap > reachable_gap(iterate, progress))[problems].any():
+        if iterate.gram.trip_nanoseconds:  # Each try brings the whole gradient from the workers.
+            progress.shrinks_below = float(to_host(survey.n_violators).sum()) / 2
         return None
     return np.sort(np.argpartition(violation, -size)[-size:])
 

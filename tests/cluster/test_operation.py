@@ -16,6 +16,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 import svm_xp
 from svm_xp.cluster import gram, rounds
 from svm_xp.cluster.workers import Workers
+from svm_xp.estimators import fitting
 from tests import oracle
 from tests.cluster.conftest import ON_LOOPBACK
 from tests.data import blobs
@@ -111,13 +112,34 @@ def test_each_worker_holds_one_shard(client, monkeypatch):
 
     def noting_holders(self, *arguments):
         result = sums(self, *arguments)
-        holders.append(sorted(map(list, client.who_has(self.source.X.shards).values())))
+        holders[:] = [sorted(map(list, client.who_has(own).values())) for own in (self.source.X.shards, self.shards)]
         return result
 
     monkeypatch.setattr(gram, "PARCEL_ROWS", 50)  # Many small tasks, which Dask might spread around.
     monkeypatch.setattr(gram.ClusterGram, "exact_products", noting_holders)
     svm_xp.SVC().fit(da.from_array(X, (1000, -1)), y)
-    assert holders[-1] == [[address] for address in sorted(client.nthreads())]
+    assert holders == [[[address] for address in sorted(client.nthreads())]] * 2
+
+
+@pytest.mark.parametrize("scheduler", ["cluster", "local"])
+@pytest.mark.parametrize("kind", ["array", "frame"])
+def test_x_and_y_from_one_unseeded_shuffle_stay_matched(client, monkeypatch, scheduler, kind):
+    table = np.c_[X, X[:, 0] > 0]
+    if kind == "array":
+        lazy = da.from_array(table, (1000, -1)).map_blocks(lambda chunk: np.random.default_rng().permutation(chunk))
+        rows, labels = lazy[:, :-1], lazy[:, -1]
+    else:
+        lazy = pytest.importorskip("dask.dataframe").from_array(table, 1000, columns=list("abcdy"))
+        lazy = lazy.map_partitions(lambda part: part.sample(frac=1))
+        rows, labels = lazy[list("abcd")], lazy["y"]
+    if scheduler == "local":
+        monkeypatch.setattr(fitting, "client_for", lambda _: None)
+    assert svm_xp.SVC().fit(rows, labels).score(rows, labels) > 0.95
+
+
+def test_workers_without_the_gpu_refuse_before_any_work(client):
+    with pytest.raises(RuntimeError, match="device='cuda:99'"):
+        svm_xp.SVC(device="cuda:99").fit(da.from_array(X).map_blocks(lambda _: 1 / 0, meta=X[:0, :0]), y)
 
 
 def with_nan():

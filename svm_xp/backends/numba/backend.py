@@ -18,7 +18,6 @@ from svm_xp.backends.sparse_rows import SparseRows
 class CompiledCpuBackend(CpuBackend):
     costs = costs.NUMBA
     fused_shape = 64, 512  # Beyond, BLAS is quicker, or a panel of targets outgrows the CPU's caches.
-    bit_nanoseconds = 0.001
 
     @cached_property
     def loops(self) -> Any:
@@ -29,6 +28,10 @@ class CompiledCpuBackend(CpuBackend):
         places = np.empty(most, np.int64)
         count = self.loops.list_products_above(left, right, least[:, 0].copy(), places)
         return places[:count] if count >= 0 else None
+
+    @property
+    def bit_nanoseconds(self) -> float:  # type: ignore[override]
+        return self.loops.BIT_NANOSECONDS
 
     @property
     def integer_lanes(self) -> int:

@@ -6,8 +6,10 @@ from svm_xp.backends.numba.kernel_sums import Rows, add_kernel_sums
 from svm_xp.backends.numba.products import add_weighted_rows, bit_products_into, distances_into, list_products_above
 from svm_xp.backends.numba.smo import smo
 from svm_xp.backends.numba.sparse import sparse_product_into
+from svm_xp.backends.numba.vectors import BIT_NANOSECONDS
 
 __all__ = [
+    "BIT_NANOSECONDS",
     "COLUMNS",
     "LANES",
     "Rows",

@@ -15,6 +15,8 @@ from numba.extending import intrinsic, models, register_model
 VECTOR_BYTES = 256  # Eight AVX2 registers: enough independent sums to keep the processor busy.
 # For a loop that has two vectors in flight: four registers each.
 NARROW_VECTOR_BYTES = 256 if binding.get_host_cpu_features().get("avx512f") else 128
+# The modelled cost of a bit in `add_shared_bits`. Only some processors count the bits of a whole vector at once.
+BIT_NANOSECONDS = 0.001 if binding.get_host_cpu_features().get("avx512vpopcntdq") else 0.003
 
 
 class Vector(types.Type):
