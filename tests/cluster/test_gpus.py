@@ -1,5 +1,9 @@
 """A worker for each of two GPUs, real or simulated."""
 
+import importlib
+import sys
+
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -13,6 +17,13 @@ from tests.data import blobs
 distributed = pytest.importorskip("distributed", reason="needs Dask: run `nox -s cluster`")
 da = pytest.importorskip("dask.array")
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+
+
+def receive_arrays_without_numba():
+    """Dask uploads what it receives through Numba's CUDA driver, which the simulated device lacks."""
+    if "cupy_sim" in sys.modules:
+        upload = lambda _, frames: require_gpu().asarray(np.frombuffer(frames[0], np.uint8))  # noqa: E731
+        importlib.import_module("distributed.protocol.cupy").dask_deserialize_cuda_buffer = upload
 
 
 def use_device(index):
@@ -39,6 +50,8 @@ def test_each_worker_computes_on_its_own_gpu(monkeypatch, n_features, on_host):
             if not client.submit(use_device, index, workers=[address]).result():
                 pytest.skip("needs two GPUs")
             client.submit(note_devices, workers=[address], pure=False).result()
+        receive_arrays_without_numba()
+        client.run(receive_arrays_without_numba)
         lazy = da.from_array(X, (500, -1))
         lazy = lazy if on_host else lazy.map_blocks(cupy.asarray, meta=cupy.empty((0, 0)))
         model = svm_xp.SVC(device="cuda" if on_host else None).fit(lazy, y)

@@ -35,6 +35,7 @@ def test_tensors_give_the_same_model_and_come_back(torch, monkeypatch, name, dty
     same = data.double().numpy(force=True)
     expected = getattr(svm_xp, name)(tol=1e-6).fit(same, y)
     if not with_cupy:
+        backend_of(data)  # array-api-compat remembers each type, and cannot look into a module that is None.
         monkeypatch.setitem(sys.modules, "cupy", None)
     model = getattr(svm_xp, name)(tol=1e-6).fit(data, torch.asarray(y, device="cuda"))
     for result in outputs(model, data), model.predict(data), model.support_vectors_, model.dual_coef_:
