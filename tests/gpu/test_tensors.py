@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,6 +28,11 @@ def torch(cupy):
         pytest.skip("needs PyTorch's CUDA build")
 
 
+def hide_cupy(monkeypatch):
+    """Not by None in `sys.modules`, which array-api-compat would look into."""
+    monkeypatch.setattr("svm_xp.backends.cuda.backend.import_module", mock.Mock(side_effect=ImportError))
+
+
 @pytest.mark.parametrize("with_cupy", [True, False])
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
 @pytest.mark.parametrize("name", ESTIMATORS)
@@ -35,8 +41,7 @@ def test_tensors_give_the_same_model_and_come_back(torch, monkeypatch, name, dty
     same = data.double().numpy(force=True)
     expected = getattr(svm_xp, name)(tol=1e-6).fit(same, y)
     if not with_cupy:
-        backend_of(data)  # array-api-compat remembers each type, and cannot look into a module that is None.
-        monkeypatch.setitem(sys.modules, "cupy", None)
+        hide_cupy(monkeypatch)
     model = getattr(svm_xp, name)(tol=1e-6).fit(data, torch.asarray(y, device="cuda"))
     for result in outputs(model, data), model.predict(data), model.support_vectors_, model.dual_coef_:
         assert isinstance(result, torch.Tensor) and result.device == data.device and not result.requires_grad
@@ -71,6 +76,6 @@ def test_the_cache_goes_back_to_the_device(torch, cupy):
 def test_without_cupy_the_budget_is_from_the_devices_memory(torch, leave_free, monkeypatch):
     home = backend_of(torch.asarray(np.ones(1), device="cuda"))
     leave_free(400)
-    monkeypatch.setitem(sys.modules, "cupy", None)
+    hide_cupy(monkeypatch)
     assert select_backend(home, None) is home
     assert Budget.of(home, None).allow(2**40) == pytest.approx(100 * 2**20, rel=0.3)
