@@ -24,7 +24,7 @@ from svm_xp.runtime.spans import spans
 PARCEL_ROWS, PARCEL_NUMBERS = 2**14, 2**22
 # Dask's scheduler keeps each task's arguments, so more numbers than this go from worker to worker.
 MAX_NUMBERS_IN_TASK = 2**17
-MIN_VARIABLES_PER_POOL = 8  # The client solves a pool alone, so it must be a small part of the problem.
+MIN_POOLS_PER_PROBLEM = 8  # The client solves a pool alone, so it must be a small part of the problem.
 
 
 class RemotePoints:
@@ -87,7 +87,7 @@ class ClusterGram(Gram):
         # For so few rows, a product on the client takes less time than a trip does.
         self.most_rows_here = int(self.trip_nanoseconds / plan.set_size / source.kernel.entry_nanoseconds)
         has_pools = index.n_views == 1 and plan.max_sets == 1  # Several sets make rounds large already.
-        pool_size = min(self.most_rows_here, index.n_variables // MIN_VARIABLES_PER_POOL) * has_pools
+        pool_size = min(self.most_rows_here, index.n_variables // MIN_POOLS_PER_PROBLEM) * has_pools
         plan = Plan("streamed", plan.set_size, plan.max_sets, size_step=8 * len(numbers), n_sources=len(points))
         plan = replace(plan, pool_size=pool_size) if pool_size > 2 * plan.set_size else plan
         places, shards = [X.place[source.rows[rows]] for rows in self.own_rows], [X.shards[n] for n in numbers]
@@ -130,7 +130,7 @@ class ClusterGram(Gram):
     ) -> Iterator[tuple[Parcel, list[Any]]]:
         """The terms of a product, each parcel with the data of its rows or with futures of that."""
         rows, X = self.index.rows_at(views, positions), self.source.X
-        distinct, width = np.unique(rows[weights != 0]), X.row_numbers
+        distinct, width = np.unique(rows[weights != 0]), X.numbers_per_row
         for part in spans(len(distinct), min(PARCEL_ROWS, PARCEL_NUMBERS // width)):
             carried = distinct[part]
             columns, is_listed = listed((weights != 0) & (rows >= carried[0]) & (rows <= carried[-1]))

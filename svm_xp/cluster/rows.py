@@ -41,7 +41,7 @@ class ClusterRows:
         self.n_nonzeros, self.is_on_gpu = sum(own.n_nonzeros for own in facts), any(own.is_on_gpu for own in facts)
         self.is_sparse = not all(own.n_bytes for own in facts)  # As the caller gave it.
         self._as_csr = self.is_sparse or 2 * CSR_BYTES * self.n_nonzeros < sum(own.n_bytes for own in facts)
-        self.row_numbers = max(1, self.n_nonzeros // self.shape[0]) if self._as_csr else self.shape[1]
+        self.numbers_per_row = max(1, self.n_nonzeros // self.shape[0]) if self._as_csr else self.shape[1]
         self.addresses = workers.addresses()[: max(1, self.shape[0] // LEAST_SHARD_ROWS)]
 
         # Until they are dealt out, the chunks stand in for the shards.
