@@ -42,7 +42,7 @@ def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> A
 
     worth_sharing = height * width * kernel.entry_nanoseconds > 2 * backend.costs.least_work
     threads_each = -(-backend.n_threads // count) if worth_sharing else 1
-    side = min(height // math.isqrt(2 * threads_each) + 1, math.isqrt(backend.tile_entries))  # Of a mirrored tile.
+    side = min(height // math.isqrt(8 * threads_each) + 1, math.isqrt(backend.tile_entries))  # Of a mirrored tile.
     # Threads queue for the GIL after every call, so a block of cheap entries is cut only if it is far too large.
     uncut = backend.tile_entries * (1 if kernel.relative_cost > MIRROR_COST else 2)
     if kernel.stacked_width and per_block <= uncut and threads_each == 1:

@@ -15,7 +15,6 @@ from svm_xp.runtime.budget import Budget
 WHOLE_SHARE, CACHE_SHARE, BLOCK_SHARE = 1 / 2, 3 / 4, 1 / 4
 ALWAYS_CACHE_COST = 5  # From this relative cost of an entry on, a row is worth its memory at the first request.
 MIN_ROWS_PER_SET = 16  # In set sizes. With fewer rows, most variables would lie near another set.
-MAX_SPLIT_FEATURES = 128  # With more, nearness says little, and finding it costs as much as it saves.
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,7 @@ def make_plan(
     least, most = backend.costs.set_sizes
     size = min(max(int(share * index.n_variables), least), most, index.n_variables - 1)
     size = int((budget.allow(8 * size**2, BLOCK_SHARE) / 8) ** 0.5 + 1e-9) // 8 * 8
-    can_split = kernel.is_local and kernel.n_features <= MAX_SPLIT_FEATURES
-    can_split = can_split and source.skippable_share >= backend.costs.skippable_for_sets
+    can_split = has_neighbourhoods(kernel) and source.skippable_share >= backend.costs.skippable_for_sets
     max_sets = backend.costs.max_sets if can_split and n_rows >= MIN_ROWS_PER_SET * most else 1
 
     if plan := _gathered_plan(kernel, points, row_bytes, budget, size, max_sets):
@@ -60,6 +58,11 @@ def make_plan(
     if isinstance(kernel, PrecomputedKernel) and len(index.starts) == 2 and points.source.dtype == backend.real:
         return matrix_plan(size, backend.costs)
     return cached_if_useful(Plan("streamed", size, max_sets), kernel, points, budget, is_shrunken=is_shrunken)
+
+
+def has_neighbourhoods(kernel: Kernel) -> bool:
+    """Whether near rows affect each other much more than others do. With many features, all are about as far apart."""
+    return kernel.is_local and kernel.n_features <= 128
 
 
 def cached_if_useful(streamed: Plan, kernel: Kernel, points: Points, budget: Budget, *, is_shrunken: bool) -> Plan:

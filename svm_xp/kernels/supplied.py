@@ -41,9 +41,7 @@ class PrecomputedKernel(Kernel):
         return Embedding(IndexPoints(X, rows, dtype), size, size)
 
     def fill(self, left: IndexPoints, right: IndexPoints, out: Array) -> None:
-        backend = self.backend
-        entries = backend.pick(left.source, backend.array(left.rows[:, None]), backend.array(right.rows[None, :]))
-        out[...] = backend.array(entries, out.dtype)
+        self.backend.submatrix_into(left.source, left.rows, right.rows, out)
 
 
 class CallableKernel(Kernel):

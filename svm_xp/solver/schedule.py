@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from svm_xp.backends import HostArray
 from svm_xp.gram import Gram
+from svm_xp.gram.plan import has_neighbourhoods
 
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the up and low sets.
 # Problems on the same rows share the cost of a product, but not that of their blocks. So they take smaller sets.
@@ -45,7 +46,7 @@ class Schedule:
                 return Shape(n_sets, _rounded(min(largest, enough // n_sets), gram))
 
         size = _rounded(min(enough, self._one_set(gram, BATCH_SHARE)), gram)
-        is_crowded = self.n_free > size and gram.kernel.is_local and gram.index.n_views == 1
+        is_crowded = self.n_free > size and has_neighbourhoods(gram.kernel) and gram.index.n_views == 1
         if len(steps_left) == 1 and gram.plan.pool_size > largest:
             size = min(enough, gram.plan.pool_size)
         elif is_crowded:

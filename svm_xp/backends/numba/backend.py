@@ -10,7 +10,7 @@ import numpy as np
 from svm_xp.backends import costs
 from svm_xp.backends.cpu import CpuBackend
 from svm_xp.backends.formula import Distance
-from svm_xp.backends.portable.backend import Array
+from svm_xp.backends.portable.backend import Array, HostArray
 from svm_xp.backends.portable.smo import Blocks, curvature_floors
 from svm_xp.backends.sparse_rows import SparseRows
 
@@ -62,6 +62,12 @@ class CompiledCpuBackend(CpuBackend):
         for block in np.ndindex(tile.shape[:-2]):
             offsets = np.ascontiguousarray(left_offsets[block]), np.ascontiguousarray(right_offsets[block])
             self.loops.tanimoto_in_place(tile[block], *offsets)
+
+    def submatrix_into(self, matrix: Array, rows: HostArray, columns: HostArray, out: Array) -> None:
+        if matrix.dtype != out.dtype or not matrix.flags.c_contiguous:  # Each other form would be compiled anew.
+            return super().submatrix_into(matrix, rows, columns, out)
+        rows, columns = (np.ascontiguousarray(side, np.int64) for side in (rows, columns))
+        self.loops.submatrix_into(matrix, rows, columns, columns.argsort(), out)
 
     def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
         rows = np.arange(len(table)) if rows is None else rows

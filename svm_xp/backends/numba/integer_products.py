@@ -18,7 +18,8 @@ _FEATURES = binding.get_host_cpu_features()
 LANES = 16 if _FEATURES.get("avx512bw") else 8 if _FEATURES.get("avx2") else 0
 COLUMNS = 4
 ROWS = LANES // COLUMNS  # So the tile's products fill one vector.
-PANEL_BYTES = 2**18  # So much of the right side stays in the second-level cache while the left side passes.
+# So much of the left side stays in the second-level cache, and so much of the right side in the first.
+LEFT_BYTES, RIGHT_BYTES = 2**18, 2**14
 
 
 @intrinsic
@@ -69,11 +70,13 @@ def _store_tile(_: Any, left: Any, right: Any, out: Any, row: Any, column: Any) 
 def integer_products_into(left: Any, left_terms: Any, right: Any, right_terms: Any, out: Any) -> None:
     """Each side has at least `COLUMNS` rows. Tiles at the edges overlap their neighbours."""
     height, width = out.shape
-    panel = max(COLUMNS, PANEL_BYTES // (2 * left.shape[1]) // COLUMNS * COLUMNS)
-    for first in range(0, width, panel):
-        for row in range(0, height, ROWS):
-            for column in range(first, min(first + panel, width), COLUMNS):
-                _store_tile(left, right, out, min(row, height - ROWS), min(column, width - COLUMNS))
+    strip_bytes = COLUMNS * left.shape[1] * left.itemsize
+    n_rows, n_columns = COLUMNS * max(1, LEFT_BYTES // strip_bytes), COLUMNS * max(1, RIGHT_BYTES // strip_bytes)
+    for top in range(0, height, n_rows):
+        for first in range(0, width, n_columns):
+            for row in range(top, min(top + n_rows, height), ROWS):
+                for column in range(first, min(first + n_columns, width), COLUMNS):
+                    _store_tile(left, right, out, min(row, height - ROWS), min(column, width - COLUMNS))
     steps, offsets = right_terms[:, 0].copy(), right_terms[:, 1].copy()
     for i in range(height):
         step, offset, products = left_terms[i, 0], left_terms[i, 1], out[i]

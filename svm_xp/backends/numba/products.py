@@ -49,6 +49,16 @@ def add_weighted_rows(weights: Any, table: Any, rows: Any, out: Any) -> None:
 
 
 @loop
+def submatrix_into(matrix: Any, rows: Any, columns: Any, order: Any, out: Any) -> None:
+    """`order` sorts the columns. Each row is read from left to right, so that the processor fetches it ahead."""
+    order, ascending = order.astype(np.uint32), columns[order].astype(np.uint32)
+    for i in range(rows.size):
+        source, target = matrix[rows[i]], out[i]
+        for j in range(order.size):
+            target[order[j]] = source[ascending[j]]
+
+
+@loop
 def distances_into(left: Any, right: Any, is_squared: bool, is_chi2: bool, out: Any) -> None:
     tiny = np.finfo(out.dtype).tiny
     panel = np.empty((right.shape[1], min(PANEL, len(right))), out.dtype)

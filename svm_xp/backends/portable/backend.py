@@ -300,6 +300,9 @@ class Backend:
         )
         tile[...] = (halves + tile) / (halves - tile)
 
+    def submatrix_into(self, matrix: Array, rows: HostArray, columns: HostArray, out: Array) -> None:
+        out[...] = self.array(self.pick(matrix, self.array(rows[:, None]), self.array(columns[None, :])), out.dtype)
+
     def add_weighted_rows(self, weights: Array, table: Array, rows: Array, out: Array) -> None:
         """`out += weights @ table[rows]`, where `rows=None` means all of them."""
         for some in spans(weights.shape[1], self.tile_entries // table.shape[1]):  # Chosen rows are copied.
