@@ -61,7 +61,7 @@ def on_cluster(model, name, X, y, client):
     distributed.wait(lazy)
     with (
         distributed.get_task_stream() as stream,
-        timed(decomposition, "_solve_sets", spent, "blocks"),
+        timed(decomposition, "solve_sets", spent, "blocks"),
         timed(decomposition, "combine", spent, "blocks"),
         timed(ClusterSelector, "choose", spent, "trips"),
     ):

@@ -23,14 +23,14 @@ LAUNCHES = "kernel", "cub", "sort", "gemm", "solver", "memset", "d2d", "h2d"
 @contextmanager
 def rounds_and_steps():
     """Yield a list that receives, for each round, the pair steps of its slowest working set."""
-    slowest, solve_blocks = [], decomposition._solve_sets
+    slowest, solve_blocks = [], decomposition.solve_sets
 
     def noting_steps(*arguments):
         beta, steps = solve_blocks(*arguments)
         slowest.append(steps)
         return beta, steps
 
-    with mock.patch.object(decomposition, "_solve_sets", noting_steps):
+    with mock.patch.object(decomposition, "solve_sets", noting_steps):
         yield slowest
     slowest[:] = [int(to_host(steps).max()) for steps in slowest]
 

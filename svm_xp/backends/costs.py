@@ -49,7 +49,7 @@ NUMBA = Costs(
     least_work=3e5,
     set_sizes=(256, 2016),  # Not 2,048, whose rows collide in the CPU's cache.
     max_block=4096,
-    max_whole=1500,
+    max_whole=2800,
     max_sets=64,
     skippable_for_sets=0.85,
 )

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.metrics import pairwise_distances_argmin
 
 import svm_xp.cluster.factor
-import svm_xp.cluster.rounds  # noqa: F401  (These two register their forms of the solver's functions.)
+import svm_xp.cluster.pools  # noqa: F401  (These two register their forms of the solver's functions.)
 from svm_xp.backends import HostArray
 from svm_xp.cluster.gram import ClusterGram, fetched
 from svm_xp.cluster.rows import ClusterRows

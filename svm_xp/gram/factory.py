@@ -10,7 +10,7 @@ from svm_xp.gram.gathered import GatheredGram
 from svm_xp.gram.index_map import IndexMap
 from svm_xp.gram.matrix import MatrixGram
 from svm_xp.gram.operator import Gram
-from svm_xp.gram.plan import Plan, fits_whole, gains_from_float32, make_plan, matrix_plan
+from svm_xp.gram.plan import ALWAYS_CACHE_COST, Plan, fits_whole, gains_from_float32, make_plan, matrix_plan
 from svm_xp.gram.source import Source
 from svm_xp.gram.streamed import StreamedGram
 from svm_xp.gram.whole import WholeGram
@@ -79,12 +79,14 @@ def full_matrix_if_due(gram: Gram, n_violators: int) -> Gram:
     Symmetry makes the whole matrix cost half its rows, and it serves the blocks too.
     """
     n_rows = len(gram.points)
-    if not (isinstance(gram, CachedGram) and gram.kernel.is_expensive and len(gram.index.starts) == 2):
+    if not (isinstance(gram, CachedGram) and gram.kernel.relative_cost > ALWAYS_CACHE_COST):
         return gram
-    if gram.plan.cache_rows < n_rows or n_violators < n_rows / 2 or not 0.1 <= gram.requested_share < 0.5:
+    # At the start all variables violate, so their number says something only once some rows have changed.
+    is_telling = len(gram.index.starts) == 2 and gram.requested_share >= 0.05
+    if not is_telling or gram.plan.cache_rows < n_rows or n_violators < n_rows / 2:
         return gram
     gram.free_memory()
-    plan = matrix_plan(gram.plan.set_size, gram.backend.costs)
+    plan = matrix_plan(gram.plan, gram.backend.costs)
     # With so many support vectors, checking integers would cost more than they save.
     embedding = gram.source.embed(gram.points.dtype) if isinstance(gram.points, RoundedPoints) else gram.embedding
     return _build(gram.source, embedding, gram.index, gram.budget, plan)

@@ -21,17 +21,20 @@ MIN_ROWS_PER_SET = 16  # In set sizes. With fewer rows, most variables would lie
 class Plan:
     # Where products come from: stored blocks, the kernel itself, a cache of rows, a whole matrix, or a `Gatherer`.
     operator: Literal["whole", "streamed", "cached", "matrix", "gathered"]
-    set_size: int  # The most variables in a working set.
+    set_size: int  # The variables in a working set, unless few violate.
     max_sets: int = 1  # The most working sets of one problem in a round: a power of two.
     cache_rows: int = 0
     cache_at_first_request: bool = False
-    pool_size: int = 0  # The most variables in a round of one problem that is not cut into sets: see `decomposition`.
+    grown_size: int = 0  # A set may grow to this size, to hold all the free variables.
     size_step: int = 8  # A working set's size is a multiple of this.
     n_sources: int | None = None  # The rows that products take their terms from, if not the operator's own.
 
     @property
     def stores_entries(self) -> bool:
         return self.operator == "matrix" or self.cache_rows > 0
+
+    def rounded(self, size: int) -> int:
+        return max(1, size // self.size_step) * self.size_step
 
 
 def make_plan(
@@ -48,16 +51,18 @@ def make_plan(
     # The variables of a shrunken problem are nearly all in play.
     share = 1 if is_shrunken else 1 / (5.3 * kernel.relative_cost**0.25)
     least, most = backend.costs.set_sizes
-    size = min(max(int(share * index.n_variables), least), most, index.n_variables - 1)
-    size = int((budget.allow(8 * size**2, BLOCK_SHARE) / 8) ** 0.5 + 1e-9) // 8 * 8
+    largest = min(most, index.n_variables - 1)
+    largest = int((budget.allow(8 * largest**2, BLOCK_SHARE) / 8) ** 0.5 + 1e-9) // 8 * 8
+    size = min(max(int(share * index.n_variables), least) // 8 * 8, largest)
     can_split = has_neighbourhoods(kernel) and source.skippable_share >= backend.costs.skippable_for_sets
     max_sets = backend.costs.max_sets if can_split and n_rows >= MIN_ROWS_PER_SET * most else 1
 
     if plan := _gathered_plan(kernel, points, row_bytes, budget, size, max_sets):
         return plan
+    plan = Plan("streamed", size, max_sets, grown_size=largest)
     if isinstance(kernel, PrecomputedKernel) and len(index.starts) == 2 and points.source.dtype == backend.real:
-        return matrix_plan(size, backend.costs)
-    return cached_if_useful(Plan("streamed", size, max_sets), kernel, points, budget, is_shrunken=is_shrunken)
+        return matrix_plan(plan, backend.costs)
+    return cached_if_useful(plan, kernel, points, budget, is_shrunken=is_shrunken)
 
 
 def has_neighbourhoods(kernel: Kernel) -> bool:
@@ -105,9 +110,10 @@ def is_stored_already(kernel: Kernel, points: Points) -> bool:
     return bool(points.source.dtype == kernel.backend.real and points.source.flags.c_contiguous)
 
 
-def matrix_plan(set_size: int, costs: Costs) -> Plan:
+def matrix_plan(plan: Plan, costs: Costs) -> Plan:
     """With the whole matrix at hand, blocks cost far more than products, so working sets are smaller."""
-    return Plan("matrix", min(set_size, max(costs.set_sizes[0], costs.set_sizes[1] // 16 * 8)))
+    size = min(plan.set_size, max(costs.set_sizes[0], costs.set_sizes[1] // 16 * 8))
+    return Plan("matrix", size, grown_size=plan.grown_size)
 
 
 def gains_from_float32(kernel: Kernel, n_entries: float) -> bool:
@@ -119,10 +125,8 @@ def gains_from_float32(kernel: Kernel, n_entries: float) -> bool:
 def holds_whole(kernel: Kernel, n_variables: int, n_views: int, budget: Budget) -> bool:
     """Whether rounds would cost more than all the entries do."""
     limit = kernel.backend.costs.max_whole
-    if not kernel.stacked_width:  # Sparse blocks are slow when small.
-        limit = limit * 11 // 8
-    elif n_views > 6 and kernel.backend.costs.side_by_side == 1:  # Pairs share the overhead of a round.
-        limit = limit * 3 // 7
+    if n_views > 6 and kernel.stacked_width and kernel.backend.costs.side_by_side == 1:
+        limit //= 4  # Many pairs share the overhead of a round.
     # On wide data about as many rows as there are features become support vectors, and symmetry halves the whole.
     return n_variables <= max(limit, 2 * kernel.stacked_width) and fits_whole(kernel, n_variables, budget)
 

@@ -15,6 +15,7 @@ class WholeGram(Gram):
     """It holds each class range's own block, which all views share, and each view's cross block."""
 
     reads_changes = False
+    _doubled: Array = None
 
     def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
         super().__init__(source, embedding, index, budget, plan)
@@ -25,22 +26,25 @@ class WholeGram(Gram):
             self._cross_blocks = build_blocks(self.kernel, self.points, left, right)
 
     def free_memory(self) -> None:
-        self._own_blocks = self._cross_blocks = None
+        self._own_blocks = self._cross_blocks = self._doubled = None
 
     def blocks(self, views: HostArray, positions: Array) -> Array:
         if self.index.width == self.n_variables:
             return self._pick(self._own_blocks, views)
-        width, (first, second, cross) = self.index.width, self._quarters(views)
-        out = self.backend.empty((len(views), 2 * width, 2 * width), first.dtype)
-        out[:, :width, :width], out[:, :width, width:] = first, cross
-        out[:, width:, :width], out[:, width:, width:] = cross.mT, second
-        return out
+        if self.index.copies == 1:
+            return self._joined(views)
+        if self._doubled is None:  # Regression has one view, whose block all folds and rounds share.
+            self._doubled = self._joined(views[:1])
+        return self._pick(self._doubled, views)
 
     def product(self, views: HostArray, positions: Array, changes: Array) -> Array:
         backend, xp, width = self.backend, self.backend.xp, self.index.width
         changes = backend.array(changes[:, None, :], self.points.dtype)
         if width == self.n_variables:
             return xp.astype(changes[:, 0, :] @ self._own_blocks[0, ...], backend.real, copy=False)
+        if self.index.copies == 2:
+            product = (changes[:, 0, :width] + changes[:, 0, width:]) @ self._own_blocks[0, ...]
+            return xp.astype(xp.concat([product, product], axis=1), backend.real, copy=False)
 
         def multiply(part: slice) -> Array:
             first, second, cross = self._quarters(views[part])
@@ -49,6 +53,13 @@ class WholeGram(Gram):
 
         products = backend.map(multiply, spans(len(views), backend.tile_entries // self.n_variables**2))
         return xp.astype(xp.concat(products)[:, 0, :], backend.real, copy=False)
+
+    def _joined(self, views: HostArray) -> Array:
+        width, (first, second, cross) = self.index.width, self._quarters(views)
+        out = self.backend.empty((len(views), 2 * width, 2 * width), first.dtype)
+        out[:, :width, :width], out[:, :width, width:] = first, cross
+        out[:, width:, :width], out[:, width:, width:] = cross.mT, second
+        return out
 
     def _quarters(self, views: HostArray) -> tuple[Array, Array, Array]:
         first, second = (self._pick(self._own_blocks, side) for side in self.index.ranges[views].T)

@@ -238,7 +238,7 @@ def _room_for_batches(template: Any, data: Data, limits: Limits) -> int:
     """Much of a round is serial, so batches run side by side, as far as the budget holds all that each needs."""
     n_rows = len(data.labels)
     # A callable is promised one thread at a time. Small batches spend their time in Python, where threads take turns.
-    if callable(template.kernel) or 3 * n_rows < 2 * data.backend.costs.max_whole:
+    if callable(template.kernel) or 3 * n_rows < data.backend.costs.max_whole:
         return 1
     n_numbers = data.X.nnz if sp.issparse(data.X) else math.prod(data.X.shape)
     each = 8 * (n_rows**2 + 4 * n_numbers)  # Its entries, and its copies of the data.

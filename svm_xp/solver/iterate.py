@@ -70,6 +70,8 @@ class Iterate:
         self.squared_path[problems] += move.squared_length
 
     def take_full_matrix_if_due(self, n_violators: int, limits: Limits) -> None:
+        if limits.deadline is not None:  # Building it could overrun max_time.
+            return
         earlier, self.gram = self.gram, full_matrix_if_due(self.gram, n_violators)
         # Errors are modelled by the present operator, so those of a rougher one must go. A shrunken one's go with it.
         if earlier.rounding.entry_eps > self.gram.rounding.entry_eps and not self.is_shrunken:

@@ -26,11 +26,12 @@ class Report(NamedTuple):
 class Moves(NamedTuple):
     beta: Array  # Of the working sets.
     move: Move
-    report: Report  # On the host.
     kept: float  # The share of their gains that several sets keep together.
 
 
-def combine(iterate: Iterate, problems: HostArray, sets: WorkingSets, shape: Shape, beta: Array, steps: Array) -> Moves:
+def combine(
+    iterate: Iterate, problems: HostArray, sets: WorkingSets, shape: Shape, beta: Array, steps: Array
+) -> tuple[Moves, Report]:
     """SMO took the sets to `beta`. If they are several of one problem, each goes only as far as its step length."""
     backend, gram, views = iterate.backend, iterate.gram, iterate.views[problems]
 
@@ -53,7 +54,7 @@ def combine(iterate: Iterate, problems: HostArray, sets: WorkingSets, shape: Sha
         shortened = _shortened(backend, lengths, *map(by_set, (sets.beta, beta, sets.lower, sets.upper)))
         beta, changes = (backend.xp.reshape(array, (1, -1)) for array in shortened)
         changes = to_host(changes) if gram.reads_changes else changes
-    return Moves(beta, Move(positions, changes, report.squared_length), report, kept)
+    return Moves(beta, Move(positions, changes, report.squared_length), kept), report
 
 
 @fusable

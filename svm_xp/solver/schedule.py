@@ -1,5 +1,6 @@
 """How many working sets the next round has, and how large they are, from what the last round showed."""
 
+from functools import singledispatch
 from typing import NamedTuple
 
 from svm_xp.backends import HostArray
@@ -8,7 +9,7 @@ from svm_xp.gram.plan import has_neighbourhoods
 
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the up and low sets.
 # Problems on the same rows share the cost of a product, but not that of their blocks. So they take smaller sets.
-BATCH_SHARE, CROWDED_BATCH_SHARE = 0.45, 0.7
+BATCH_SHARE = 0.45
 # The sets double in number while they keep this share of what they would gain apart, and halve under the second.
 GROW_ABOVE, SHRINK_BELOW = 0.85, 0.55
 # With fewer pair steps for each variable than this, what is left to do lies between the sets.
@@ -43,15 +44,19 @@ class Schedule:
             while 2 * n_sets <= most and n_sets * largest < min(enough, steps_left[0]):
                 n_sets *= 2
             if n_sets > 1:
-                return Shape(n_sets, _rounded(min(largest, enough // n_sets), gram))
+                return Shape(n_sets, gram.plan.rounded(min(largest, enough // n_sets)))
+        return self.one_set(gram, enough, len(steps_left))
 
-        size = _rounded(min(enough, self._one_set(gram, BATCH_SHARE)), gram)
+    def one_set(self, gram: Gram, enough: int, n_problems: int) -> Shape:
+        plan, size = gram.plan, gram.plan.set_size
+        # Rounds undo each other unless a set retains the free variables. It grows for them, if it can hold them all.
+        if self.n_free < 0.8 * plan.grown_size:
+            if self.takes_smaller_sets:
+                size = min(size, max(size // 2, int(BATCH_SHARE * plan.grown_size)))
+            size = max(size, min(int(2 * self.n_free), plan.grown_size))
+        size = plan.rounded(min(enough, size))
         is_crowded = self.n_free > size and has_neighbourhoods(gram.kernel) and gram.index.n_views == 1
-        if len(steps_left) == 1 and gram.plan.pool_size > largest:
-            size = min(enough, gram.plan.pool_size)
-        elif is_crowded:
-            size = min(enough, self._one_set(gram, CROWDED_BATCH_SHARE))
-        return Shape(1, _rounded(size, gram), is_neighbourhood=is_crowded)
+        return Shape(1, size, is_neighbourhood=is_crowded)
 
     def record(self, shape: Shape, n_violators: HostArray, n_free: HostArray, steps: HostArray, kept: float) -> None:
         """`kept` is the share of their gains that several sets kept when they were taken together."""
@@ -63,12 +68,8 @@ class Schedule:
             self.n_sets = max(2, int(factor * shape.n_sets))
             self.needs_one_set = factor * shape.n_sets < 2 or steps[0] < IDLE_BELOW_STEPS * shape.n_sets * shape.size
 
-    def _one_set(self, gram: Gram, batch_share: float) -> int:
-        largest = gram.plan.set_size
-        if not self.takes_smaller_sets:
-            return largest
-        return min(largest, max(largest // 2, int(batch_share * gram.backend.costs.set_sizes[1])))
 
-
-def _rounded(size: int, gram: Gram) -> int:
-    return max(1, size // gram.plan.size_step) * gram.plan.size_step
+@singledispatch
+def schedule_for(gram: Gram, n_problems: int) -> Schedule:
+    """The `cluster` package registers its own."""
+    return Schedule(gram, n_problems)

@@ -3,7 +3,13 @@
 from svm_xp.backends.numba.elementwise import exp_in_place, power_in_place, tanimoto_in_place
 from svm_xp.backends.numba.integer_products import COLUMNS, LANES, integer_products_into
 from svm_xp.backends.numba.kernel_sums import Rows, add_kernel_sums
-from svm_xp.backends.numba.products import (add_weighted_rows, bit_products_into, distances_into, list_products_above, submatrix_into)
+from svm_xp.backends.numba.products import (
+    add_weighted_rows,
+    bit_products_into,
+    distances_into,
+    list_products_above,
+    submatrix_into,
+)
 from svm_xp.backends.numba.smo import smo
 from svm_xp.backends.numba.sparse import sparse_product_into
 from svm_xp.backends.numba.vectors import BIT_NANOSECONDS
