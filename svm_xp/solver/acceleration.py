@@ -18,7 +18,8 @@ from svm_xp.solver.limits import Limits
 from svm_xp.solver.progress import Progress
 
 MAX_ATTEMPTS = 2
-FIRST_RANK, ITERATIONS = 32, 30
+FIRST_RANK = 32
+ITERATIONS = 50  # It takes 25 to 75.
 MAX_RANK = 1500  # Keeps one factorisation, which Ctrl-C cannot interrupt, under a second.
 
 
