@@ -48,6 +48,12 @@ def device(request, monkeypatch):
         monkeypatch.setattr(BaseSVM, "_backend", lambda self, home: select_backend(home, self.device or "cuda"))
 
 
+@pytest.fixture(autouse=True)
+def rounds_from_1500_variables(monkeypatch):
+    """Sooner than by default, so that the tests of rounds can stay small."""
+    monkeypatch.setattr(CompiledCpuBackend, "costs", replace(CompiledCpuBackend.costs, max_whole=1500))
+
+
 class Library(NamedTuple):
     name: str
     array: Callable

@@ -23,7 +23,7 @@ def is_device_array(data: Any) -> bool:
     JAX and Dask arrays cannot be written to, so they count as host data, like lists.
     """
     return (
-        not isinstance(data, np.ndarray | np.generic)
+        not isinstance(data, (np.ndarray, np.generic))
         and compat.is_array_api_obj(data)
         and not compat.is_lazy_array(data)
     )

@@ -1,12 +1,13 @@
 """The workers of one fit, and the results that they hold for it."""
 
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, TypeAlias
+
+import joblib
 
 Future: TypeAlias = Any  # Dask's handle to a task's result.
 
@@ -24,10 +25,40 @@ def together(function: Callable[[list[Any]], Sequence[Any]], values: Sequence[An
     lazy = [value for value in values if is_dask_collection(value)]
     if not lazy:
         return list(values)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Computing mixed collections")
-        results = iter(function(lazy))
+    values = [_repeatable(v) if is_dask_collection(v) and not _share_their_steps(lazy[0], v) else v for v in values]
+    results = iter(function([value for value in values if is_dask_collection(value)]))
     return [next(results) if is_dask_collection(value) else value for value in values]
+
+
+def _share_their_steps(first: Any, second: Any) -> bool:
+    """Dask gives a conversion between frames and arrays, such as `.values`, its own copy of all earlier steps."""
+    are_arrays = [hasattr(type(own), "chunks") for own in (first, second)]
+    return bool(first.dask.layers.keys() & second.dask.layers.keys()) if all(are_arrays) else not any(are_arrays)
+
+
+def _repeatable(collection: Any) -> Any:
+    """Its value, which must be the same each time."""
+    value = _computed_afresh(collection)
+    if joblib.hash(value) != joblib.hash(_computed_afresh(collection)):
+        raise ValueError(
+            "y or sample_weight comes out differently each time Dask computes it, as after an unseeded shuffle, and "
+            "does not share that step with X. Their rows would not match. Call persist() on their common source "
+            "before taking them from it, or seed the shuffle."
+        )
+    return value
+
+
+def _computed_afresh(collection: Any) -> Any:
+    """A cluster must forget the result at once, or it would answer the next request from its memory."""
+    if (client := client_for(collection)) is None:
+        return collection.compute()
+    future = client.compute(collection, optimize_graph=False)  # Fused twice, its tasks' names would clash.
+    try:
+        value = future.result()
+    finally:
+        future.release()
+    client.nthreads()  # Any request returns only once the release is on its way.
+    return value
 
 
 def computed(*values: Any) -> list[Any]:

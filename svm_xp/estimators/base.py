@@ -202,7 +202,7 @@ class BaseSVM(Storable, BaseEstimator, ABC):
         # For a few rows, arranging threads or a sparse form, or loading a compiler, would outlast the prediction.
         is_few = (getattr(X, "shape", ()) or [FEW_ROWS])[0] < FEW_ROWS
         backend = without_compiler(backend) if is_few else backend
-        with backend.running(0 if is_few else self.n_threads):
+        with backend.running(0 if is_few or fitting.is_tiny(self, X, len(self._model.support)) else self.n_threads):
             kernel, has_names = self._model.kernel.name, hasattr(self, "feature_names_in_")
             checked = validation.checked_features(X, holder_of_queries(home, backend), self, kernel)
             if (key := (backend, home, is_few)) not in self._predictors:

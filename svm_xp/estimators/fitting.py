@@ -24,15 +24,19 @@ from svm_xp.solver.limits import NO_LIMIT
 TINY_WORK = 2**17  # Rows times rows times features.
 
 
+def is_tiny(estimator: Any, X: Any, n_others: int | None = None) -> bool:
+    """Whether comparing X with so many rows, or with itself, would start no thread. Then none need be arranged."""
+    is_plain = type(X) is np.ndarray and X.ndim == 2 and not callable(estimator.kernel)
+    return is_plain and X.size * (n_others or len(X)) < TINY_WORK
+
+
 @contextmanager
 def checked(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Data, Limits]]:
     """Hold the estimator's device and threads, and check the data. The estimator learns its shape and classes."""
     home = backend_of(X)
     backend = estimator._backend(home)
     limits = _limits(estimator, backend)
-    # So little work would start no thread, ours or BLAS's, and arranging them would add a twentieth to it.
-    is_tiny = type(X) is np.ndarray and X.ndim == 2 and X.size * len(X) < TINY_WORK and not callable(estimator.kernel)
-    with backend.running(0 if is_tiny else estimator.n_threads):
+    with backend.running(0 if is_tiny(estimator, X) else estimator.n_threads):
         yield estimator._checked_data(X, y, sample_weight, backend, home), limits
 
 

@@ -63,7 +63,7 @@ def _central_moment(
 
     A part of X is told the mean of the whole, to measure `about`.
     """
-    rows, width = np.flatnonzero(shares), X.shape[1]
+    rows, width = shares.nonzero()[0], X.shape[1]
     if sp.issparse(X):
         counts = np.diff(X.indptr)
         entry_shares = (shares / width).repeat(counts)
@@ -84,10 +84,11 @@ def _central_moment(
         return np.concatenate(backend.map(do_part, parts), axis=1)
 
     sums, squares = per_row(_sums_and_squares, anchor, float(width))
-    mean = float(shares[rows] @ sums) / width if about is None else about - anchor
+    shares, means = shares[rows], sums / width
+    mean = float(shares @ means) if about is None else about - anchor
     if power == 2:
-        return anchor + mean, float(shares[rows] @ (squares / width + (sums / width - mean) ** 2))
-    return anchor + mean, float(shares[rows] @ per_row(_deviations, anchor, mean)[0]) / width
+        return anchor + mean, float(shares @ squares) / width + float(shares @ (means - mean) ** 2)
+    return anchor + mean, float(shares @ per_row(_deviations, anchor, mean)[0]) / width
 
 
 @fusable

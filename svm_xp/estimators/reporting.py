@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from svm_xp.backends import HostArray
@@ -28,7 +27,7 @@ REASONS = {
 
 
 def warn_unless_converged(status: HostArray, gap: HostArray, tol: float) -> None:
-    failed = np.flatnonzero(status)
+    failed = status.nonzero()[0]
     if failed.size:
         worst = failed[gap[failed].argmax()]
         warnings.warn(

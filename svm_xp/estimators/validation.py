@@ -180,7 +180,7 @@ def checked_weights(sample_weight: Any, n_samples: int) -> HostArray:
 
 def host_score(metric: Callable[..., Any], y: Any, predicted: Any, sample_weight: Any) -> float:
     """One of scikit-learn's metrics, which take device arrays only when configured to."""
-    y, predicted, sample_weight = computed(y, predicted, sample_weight)
+    [y], [predicted], [sample_weight] = map(computed, (y, predicted, sample_weight))  # Their sources are persisted.
     return float(
         metric(
             host_y(y) if sp.issparse(_sparse_on_host(y)) else on_host(y),

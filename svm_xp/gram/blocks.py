@@ -42,12 +42,13 @@ def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> A
 
     worth_sharing = height * width * kernel.entry_nanoseconds > 2 * backend.costs.least_work
     threads_each = -(-backend.n_threads // count) if worth_sharing else 1
-    side = min(height // math.isqrt(8 * threads_each) + 1, math.isqrt(backend.tile_entries))  # Of a mirrored tile.
+    # Of a mirrored tile. Each tile copies its points, which a thin one does not repay.
+    side = min(max(height // math.isqrt(8 * threads_each) + 1, 256), math.isqrt(backend.tile_entries))
     # Threads queue for the GIL after every call, so a block of cheap entries is cut only if it is far too large.
     uncut = backend.tile_entries * (1 if kernel.relative_cost > MIRROR_COST else 2)
     if kernel.stacked_width and per_block <= uncut and threads_each == 1:
         backend.map(fill_stack, spans(count, backend.tile_entries // 2 // per_block))
-    elif right is left and kernel.relative_cost > MIRROR_COST and side < height:
+    elif right is left and kernel.relative_cost > MIRROR_COST and (kernel.stacked_width or side < height):
         row_tiles = spans(height, side)
         tiles = [(rows, columns) for rows in row_tiles for columns in row_tiles if columns.start <= rows.start]
         tiles.sort(key=lambda tile: tile[0] == tile[1])  # The cheap ones last, to even out the threads.

@@ -14,7 +14,7 @@ from svm_xp.kernels.samples import check_finite
 from svm_xp.runtime.spans import spans
 
 SAMPLE_ROWS = 127  # Enough to place an origin and to judge sparsity.
-LEAST_ORIGIN_ROWS = 15
+LEAST_SAMPLE_ROWS = 15
 # Below this many rows, converting dense data to a sparse form costs more than it saves.
 MIN_ROWS_TO_SPARSIFY = 1000
 
@@ -39,8 +39,8 @@ class Centring:
         self.backend = backend
         self.columns: HostArray | None = None
         self.n_features = X.shape[1]
-        sample = sample_of(backend, X, rows)
         if sp.issparse(X):
+            sample = sample_of(backend, X, rows)
             self.sparse, self.width = True, sample.nnz / sample.shape[0]
             used, counts = np.unique(sample.indices, return_counts=True)
             self.origin_columns = used[(2 * counts >= sample.shape[0]) & centred]
@@ -50,17 +50,14 @@ class Centring:
                 self.columns = np.unique(X.indices)
         else:
             # Sorting all of a few wide rows would take a fifth of their fit.
-            stride = max(1, len(sample) // max(LEAST_ORIGIN_ROWS, len(rows) // 8))
-            self.origin = _median(sample[::stride]) if centred else np.zeros(X.shape[1])
-            self.origin_columns = np.arange(X.shape[1])
-            n_nonzeros = np.count_nonzero(sample != self.origin) / sample.shape[0]
-            self.sparse = (
-                sparsify
-                and backend.fused_shape[0] > 0  # Only compiled loops gain from zeros.
-                and len(rows) >= MIN_ROWS_TO_SPARSIFY
-                and backend.costs.of_entry(n_nonzeros, sparse=True) < 0.9 * backend.costs.of_entry(X.shape[1])
-            )
-            self.width = n_nonzeros if self.sparse else X.shape[1]
+            sample = sample_of(backend, X, rows, min(max(LEAST_SAMPLE_ROWS, len(rows) // 8), SAMPLE_ROWS))
+            self.origin = _median(sample) if centred else np.zeros(X.shape[1])
+            self.origin_columns, self.sparse, self.width = np.arange(X.shape[1]), False, X.shape[1]
+            # Only compiled loops gain from zeros.
+            if sparsify and backend.fused_shape[0] > 0 and len(rows) >= MIN_ROWS_TO_SPARSIFY:
+                n_nonzeros = np.count_nonzero(sample != self.origin) / sample.shape[0]
+                if backend.costs.of_entry(n_nonzeros, sparse=True) < 0.9 * backend.costs.of_entry(X.shape[1]):
+                    self.sparse, self.width = True, n_nonzeros
             self._device_origin = backend.array(self.origin[None])
 
     @property
@@ -139,9 +136,9 @@ class Centring:
         return SparsePoints(self.backend, sparse, dtype, float(norms.max())), norms
 
 
-def sample_of(backend: Backend, X: Any, rows: HostArray) -> Any:
+def sample_of(backend: Backend, X: Any, rows: HostArray, most: int = SAMPLE_ROWS) -> Any:
     """A few of `X[rows]` on the host, dense or sparse as X is."""
-    sampled = rows[:: -(-len(rows) // SAMPLE_ROWS)]
+    sampled = rows[:: -(-len(rows) // most)]
     return X[sampled] if sp.issparse(X) else to_host(backend.take(X, sampled))
 
 

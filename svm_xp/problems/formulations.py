@@ -43,10 +43,6 @@ class Formulation(ABC):
         """A guess at the optimum from an earlier model's coefficients. It need not be feasible."""
         return coefficients
 
-    def unit(self, targets: HostArray, weights: HostArray, tol: float) -> float:
-        """The unit in which `tol` is measured. Labels are 1 and -1, so for them it is 1."""
-        return 1.0
-
     def intercepts(self, duals: Duals, solution: Solution) -> HostArray:
         return solution.biases.sum(axis=1) / solution.biases.shape[1]
 
@@ -65,8 +61,8 @@ class Regression(Formulation):
 
     def unit(self, targets: HostArray, weights: HostArray, tol: float) -> float:
         """The gap is in the units of the targets, so `tol` shrinks with targets that it would otherwise hide."""
-        order, shares = np.argsort(targets), weights / weights.sum()
-        low, high = targets[order[np.searchsorted(shares[order].cumsum(), (0.16, 0.84))]]
+        order, shares = targets.argsort(), weights / weights.sum()
+        low, high = targets[order[shares[order].cumsum().searchsorted((0.16, 0.84))]].tolist()
         if high - low >= 2 * SMALL_TARGETS:
             return 1.0
         # For normal targets, half that range is the standard deviation. It ignores outliers, but can be zero.

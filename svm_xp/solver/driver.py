@@ -7,6 +7,7 @@ from svm_xp.gram import Gram
 from svm_xp.gram.factory import in_full_precision
 from svm_xp.solver.acceleration import break_even_effort
 from svm_xp.solver.decomposition import descend
+from svm_xp.solver.direct import is_small, solve_directly
 from svm_xp.solver.duals import Duals, Solution, Status
 from svm_xp.solver.iterate import Iterate, iterate_on
 from svm_xp.solver.kkt import Variables, final_biases
@@ -31,11 +32,20 @@ def solve(
 
     Return the operator to use from now on too, since a hard problem exchanges `gram` for one in full precision.
     """
-    iterate = _first_iterate(duals, views, guess, gram, limits)
-    progress = Progress(
-        np.full(len(views), tol * unit), break_even_effort(iterate.gram), limits.max_steps, duals.first_gap
-    )
-    progress.may_be_done = guess is not None or bool(duals.sums.any())
+    if not gram.is_precise and not _suits_float32(duals):
+        gram = in_full_precision(gram)
+    beta = feasible_start(duals, views, guess, gram, limits)
+    tols, steps = np.full(len(views), tol * unit), np.zeros(len(views), np.int64)
+    if is_small(gram, len(views), limits):
+        solution = solve_directly(duals, views, beta, tols, gram, limits)
+        if (solution.status == Status.CONVERGED.value).all():
+            return solution, gram
+        beta, steps = solution.beta, solution.steps
+
+    iterate = _first_iterate(duals, views, beta, gram, limits)
+    progress = Progress(tols, break_even_effort(gram), limits.max_steps, duals.first_gap)
+    progress.steps += steps
+    progress.may_be_done = guess is not None or bool(beta.any())
     stopping = Stopping(iterate, progress, tol, limits)
     while (problems := progress.open).size:
         descend(iterate, progress, problems, limits)
@@ -51,10 +61,7 @@ def solve(
     return Solution(beta, gradient, bounds, biases, *gaps, progress.steps, progress.status), iterate.gram
 
 
-def _first_iterate(duals: Duals, views: HostArray, guess: HostArray | None, gram: Gram, limits: Limits) -> Iterate:
-    if not gram.is_precise and not _suits_float32(duals):
-        gram = in_full_precision(gram)
-    beta = feasible_start(duals, views, guess, gram, limits)
+def _first_iterate(duals: Duals, views: HostArray, beta: HostArray, gram: Gram, limits: Limits) -> Iterate:
     if gram.backend.host_real != np.float64:  # The host must agree with the device on who is at a bound.
         lower, upper = (bound.astype(np.float32).astype(np.float64) for bound in (duals.lower, duals.upper))
         duals = duals._replace(lower=lower, upper=upper)

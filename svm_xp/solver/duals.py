@@ -42,16 +42,19 @@ class Duals(NamedTuple):
             member = in_group(self.upper, group, self.n_groups)
             free = is_free(beta, self.lower, self.upper)
             for stage, movable in enumerate([member & free, member & (beta != 0), member]):
-                missing = self.sums[:, [group]] - np.sum(beta * member, axis=1, keepdims=True)
+                if not movable.any():
+                    continue
+                missing = self.sums[:, [group]] - (beta * member).sum(axis=1, keepdims=True)
                 rounding = 1e-15 * (np.abs(beta).sum(axis=1, keepdims=True) + np.abs(missing))
                 missing *= np.abs(missing) > rounding
                 if not missing.any():
                     break
                 bound = np.where(missing > 0, self.upper, self.lower)
                 room = np.minimum(np.abs(bound - beta), np.abs(missing)) * movable
-                moved = np.clip(np.abs(missing) - (np.cumsum(room, axis=1) - room), 0, room)
                 if stage == 0:  # Shared among the free variables, the change bends the function least.
                     moved = room * np.minimum(np.abs(missing) / (room.sum(axis=1, keepdims=True) + 1e-300), 1)
+                else:
+                    moved = np.minimum(np.maximum(np.abs(missing) - (room.cumsum(axis=1) - room), 0), room)
                 moved *= (moved > rounding) | (moved == room)
                 arrives = (moved > 0) & (moved >= np.abs(bound - beta) - rounding)
                 beta = np.where(arrives, bound, beta + np.sign(missing) * moved)

@@ -29,6 +29,11 @@ SMALL_SCALE, NEGLIGIBLE_SCALE, MAX_TIGHTENINGS = 0.3, 1e-6, 4
 TIGHTENING_EFFORT, TIGHTENING_GROWTH = 64, 6
 
 
+def scale_of_biases(biases: HostArray) -> HostArray:
+    """Without a linear term, the only scale is the bias, or half the distance between the two groups' biases."""
+    return np.abs(biases[0] if len(biases) == 1 else (biases[1] - biases[0]) / 2)
+
+
 class Stopping:
     def __init__(self, iterate: Iterate, progress: Progress, tol: float, limits: Limits) -> None:
         self.iterate, self.progress, self.tol, self.limits = iterate, progress, tol, limits
@@ -100,13 +105,10 @@ class Stopping:
         self._stop_or_retry_in_float64(problems[slow & cannot_accelerate & past_patience], Status.STALLED)
 
     def _tighten(self, problems: HostArray) -> None:
-        """Reopen problems whose whole gradient is so small that `tol` says nothing about them.
-
-        Without a linear term, the only scale is the bias itself, or half the distance between two.
-        """
+        """Reopen problems whose whole gradient is so small that `tol` says nothing about them."""
         iterate, progress, xp = self.iterate, self.progress, self.iterate.backend.xp
         biases = to_host(xp.stack(Slopes.at(iterate.variables(problems), iterate.n_groups, xp).midpoints(xp)))
-        scale = np.abs(biases[0] if len(biases) == 1 else (biases[1] - biases[0]) / 2)
+        scale = scale_of_biases(biases)
         wanted = self.tol * np.maximum(scale, progress.gap[problems] / 100) / SMALL_SCALE
         # Where the optimum is the zero function, the scale falls with the gap for ever.
         reach = np.abs(iterate.duals.sums[problems]).sum(axis=1) * iterate.gram.typical_noise**2

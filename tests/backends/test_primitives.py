@@ -49,6 +49,16 @@ def test_exp_over_its_whole_range(library, dtype):
     )
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("stored", [np.float32, np.float64])
+def test_submatrix(library, dtype, stored, order):
+    backend, rng = library.backend, np.random.default_rng(0)
+    matrix, rows, columns = rng.normal(size=(30, 50)).astype(stored, order), [3, 29, 3, 0], rng.integers(50, size=70)
+    out = upload(backend, np.zeros((4, 70)), dtype)
+    backend.submatrix_into(library.array(matrix), np.array(rows), columns, out)
+    assert np.array_equal(to_host(out), matrix[np.ix_(rows, columns)].astype(dtype))
+
+
 def test_exp_keeps_nan(library, dtype):
     tile = upload(library.backend, [np.nan] * 40, dtype)
     library.backend.apply("exp", tile)

@@ -135,6 +135,23 @@ def test_x_and_y_from_one_unseeded_shuffle_stay_matched(client, monkeypatch, sch
     assert svm_xp.SVC().fit(rows, labels).score(rows, labels) > 0.95
 
 
+@pytest.mark.parametrize("scheduler", ["cluster", "local"])
+@pytest.mark.parametrize("converted", ["X", "y", "Xy"])
+def test_a_shuffle_that_dask_would_repeat_is_refused_until_persisted(client, monkeypatch, scheduler, converted):
+    def columns(frame):
+        rows, labels = frame[list("abcd")], frame["y"]
+        return rows.values if "X" in converted else rows, labels.values if "y" in converted else labels
+
+    lazy = pytest.importorskip("dask.dataframe").from_array(np.c_[X, X[:, 0] > 0], 1000, columns=list("abcdy"))
+    lazy = lazy.map_partitions(lambda part: part.sample(frac=1))
+    if scheduler == "local":
+        monkeypatch.setattr(fitting, "client_for", lambda _: None)
+    with pytest.raises(ValueError, match="persist"):
+        svm_xp.SVC().fit(*columns(lazy))
+    rows, labels = columns(lazy.persist())
+    assert svm_xp.SVC().fit(rows, labels).score(rows, labels) > 0.95
+
+
 def test_workers_without_the_gpu_refuse_before_any_work(client):
     with pytest.raises(RuntimeError, match="device='cuda:99'"):
         svm_xp.SVC(device="cuda:99").fit(da.from_array(X).map_blocks(lambda _: 1 / 0, meta=X[:0, :0]), y)

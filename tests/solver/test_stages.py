@@ -18,7 +18,7 @@ from svm_xp.solver import Limits, Status, decomposition, solve
 from svm_xp.solver.iterate import Iterate
 from svm_xp.solver.kkt import Variables, final_biases
 from svm_xp.solver.progress import Progress
-from svm_xp.solver.schedule import Shape
+from svm_xp.solver.schedule import Schedule, Shape
 from svm_xp.solver.start import feasible_start
 from svm_xp.solver.step_lengths import step_lengths
 from svm_xp.solver.verification import Verifier
@@ -135,6 +135,35 @@ def test_several_sets_reach_the_optimum(library, monkeypatch, formulation, plan)
     assert_feasible(duals, solution.beta)
     gradient = duals.linear - solution.beta @ rbf_kernel(X, gamma=0.5)
     assert max(up.max() - low.min() for up, low in sides(duals, solution.beta, gradient)) <= 2e-3
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("n_free, size", [(0, 256), (100, 256), (300, 600), (700, 1000), (900, 256)])
+def test_a_set_grows_if_it_can_then_hold_the_free_variables(n_free, size):
+    X, signs = islands(np.random.default_rng(0), 2000)
+    _, gram, _ = set_up(backend_of(None), FORMULATIONS[0], X, signs, Plan("streamed", 256, grown_size=1000))
+    schedule = Schedule(gram, 1)
+    schedule.record(Shape(1, 256), np.array([2000]), np.array([n_free]), np.array([500]), 1.0)
+    assert schedule.next_shape(gram, np.array([10**6])) == (1, size, n_free > size)
+
+
+@pytest.mark.cpu_only
+@each_formulation
+@pytest.mark.parametrize("steps_each", [25, 0], ids=["solved", "left open"])
+def test_a_small_problem_takes_rounds_only_if_left_open(monkeypatch, formulation, steps_each):
+    monkeypatch.setattr("svm_xp.solver.direct.MAX_STEPS_PER_VARIABLE", steps_each)
+    monkeypatch.setattr("svm_xp.solver.direct.SMALL_SCALE", 1e-9)
+    combine, rounds = decomposition.combine, []
+    monkeypatch.setattr(decomposition, "combine", lambda *a: rounds.append(1) or combine(*a))
+    X, signs = islands(np.random.default_rng(0), 80)
+    with backend_of(None).running(1):
+        duals, gram, limits = set_up(backend_of(None), formulation, X, signs, Plan("whole", 80))
+        solution, _ = solve(duals, ONE, None, 1e-3, 1.0, gram, limits)
+    assert solution.status.tolist() == [Status.CONVERGED] and bool(rounds) == (steps_each == 0)
+    assert_feasible(duals, solution.beta)
+    gradient = duals.linear - solution.beta @ rbf_kernel(X, gamma=0.5)
+    assert max(up.max() - low.min() for up, low in sides(duals, solution.beta, gradient)) <= 1e-3
+    assert np.all(np.abs(gradient - solution.gradient) <= solution.error_bounds + 1e-13)
 
 
 @pytest.mark.cpu_only

@@ -21,21 +21,25 @@ SERIES = {
 LOWEST = {32: -50 / LOG_2, 64: -600 / LOG_2}  # Results are cut off far below rounding, since subnormals are slow.
 
 
-@intrinsic
-def exp2(_: Any, vector: Any) -> Any:
-    """`2**k * 2**r`, with `k` whole and `r` small enough for a short series. For arguments up to about 120."""
+@intrinsic(prefer_literal=True)
+def exp2(_: Any, vector: Any, to_zero: Any) -> Any:
+    """`2**k * 2**r`, with `k` whole and `r` small enough for a short series. For arguments up to about 120.
+
+    Without the constant `to_zero`, float32 results stop at about 1e-22, which is a tenth quicker than wiping them.
+    """
     bits = vector.dtype.bitwidth
+    wipes = to_zero.literal_value or bits == 64
     mantissa_bits = np.finfo(vector.dtype.name).nmant
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        [x], whole_numbers = arguments, ir.VectorType(ir.IntType(bits), vector.lanes)
+        x, whole_numbers = arguments[0], ir.VectorType(ir.IntType(bits), vector.lanes)
 
         def constant(value: float, kind: Any = x.type) -> Any:
             return kind([kind.element(value)] * vector.lanes)
 
         lowest = constant(LOWEST[bits])
         vanishes = builder.fcmp_ordered("<", x, lowest)
-        if bits == 32:  # Raising the argument is a tenth quicker than wiping the result, and errs by under 1e-21.
+        if not wipes:
             x = builder.select(vanishes, lowest, x)
         # A float this large has no fraction, so adding it rounds and leaves k in the low bits.
         rounder = constant(1.5 * 2**mantissa_bits)
@@ -47,9 +51,9 @@ def exp2(_: Any, vector: Any) -> Any:
             )
         exponent = builder.shl(builder.bitcast(rounded, whole_numbers), constant(mantissa_bits, whole_numbers))
         result = builder.bitcast(builder.add(builder.bitcast(series, whole_numbers), exponent), x.type)
-        return result if bits == 32 else builder.select(vanishes, constant(0.0), result)
+        return builder.select(vanishes, constant(0.0), result) if wipes else result
 
-    return vector(vector), build
+    return vector(vector, to_zero), build
 
 
 @helper
@@ -75,7 +79,7 @@ def exp_in_place(values: Any) -> None:
     rest[: values.size - whole] = values[whole:]
     for run in values[:whole], rest:
         for start in range(0, run.size, width):
-            store(run, start, exp2(scaled(1 / LOG_2, load_narrow(run, start))))
+            store(run, start, exp2(scaled(1 / LOG_2, load_narrow(run, start)), True))
     values[whole:] = rest[: values.size - whole]
 
 

@@ -174,7 +174,7 @@ def _fill_tile(
             column = load(panel, places[at])
             first, second = add_scaled(first, values[at, 0], column), add_scaled(second, values[at, 1], column)
         if degree < 0:
-            first, second = exp2(first), exp2(second)
+            first, second = exp2(first, False), exp2(second, False)
         store(tile, 2 * number * width, first)
         store(tile, (2 * number + 1) * width, second)
     if degree >= 0:

@@ -31,7 +31,7 @@ PROBE_SIZE = 64  # A matrix product this large is sent to tensor cores, where th
 
 def to_host(array: Array) -> HostArray:
     """The array in NumPy. Every wait for a device goes through here, or through `Backend.read`."""
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, (np.ndarray, np.generic)):  # A tuple, since a union would be built at each call.
         return np.asarray(array)
     if compat.is_cupy_array(array):
         return array.get()
