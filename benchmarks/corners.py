@@ -108,6 +108,8 @@ def time_corner(library, name):
         model = estimator(cache_size=6000, **own)
         if "multiclass" in params:
             model = importlib.import_module("sklearn.multiclass").OneVsRestClassifier(model)
+    if library != "sklearn":  # The others compile or load code in a first fit.
+        model.fit(X, y, *weights)
     fit = best_seconds(lambda: model.fit(X, y, *weights), 3.0)
     call, some = getattr(model, (*method, "predict")[0]), X[: 200 if name == "1,000 classes" else 2000]
     return fit, best_seconds(lambda: call(some), 0.5), float(model.score(some, y[: len(some)]))
@@ -117,7 +119,7 @@ if __name__ == "__main__":
     print("| Problem | svm_xp `fit`, s | Fastest peer, s | Ratio | Prediction ratio | Score | Peer's score |")
     print("| --- " * 7 + "|")
     for name in sys.argv[1:] or CORNERS:
-        ours, *peers = (in_own_process(time_corner, library, name, timeout=30) for library in MODULES)
+        ours, *peers = (in_own_process(time_corner, library, name, timeout=40) for library in MODULES)
         peers = [peer for peer in peers if peer] or [[float("nan")] * 3]
         (fit, _, score), predict = min(peers), min(peer[1] for peer in peers)
         cells = (

@@ -31,8 +31,6 @@ class MatrixGram(Gram):
         del self._stored
 
     def blocks(self, views: HostArray, positions: Array) -> Array:
-        if self.kernel.entry_nanoseconds < 5 * self._reader.entry_nanoseconds:  # Picking entries out is slow too.
-            return super().blocks(views, positions)
         rows = self.backend.take(self._device_rows[0, :], positions)
         return build_blocks(self._reader, self._stored, rows, rows)
 

@@ -52,8 +52,7 @@ def make_plan(
     share = 1 if is_shrunken else 1 / (5.3 * kernel.relative_cost**0.25)
     least, most = backend.costs.set_sizes
     largest = min(most, index.n_variables - 1)
-    largest = int((budget.allow(8 * largest**2, BLOCK_SHARE) / 8) ** 0.5 + 1e-9) // 8 * 8
-    size = min(max(int(share * index.n_variables), least) // 8 * 8, largest)
+    size = affordable_size(min(max(int(share * index.n_variables), least), largest), budget)
     can_split = has_neighbourhoods(kernel) and source.skippable_share >= backend.costs.skippable_for_sets
     max_sets = backend.costs.max_sets if can_split and n_rows >= MIN_ROWS_PER_SET * most else 1
 
@@ -63,6 +62,11 @@ def make_plan(
     if isinstance(kernel, PrecomputedKernel) and len(index.starts) == 2 and points.source.dtype == backend.real:
         return matrix_plan(plan, backend.costs)
     return cached_if_useful(plan, kernel, points, budget, is_shrunken=is_shrunken)
+
+
+def affordable_size(size: int, budget: Budget) -> int:
+    """The largest working set, up to `size`, whose block fits in the budget."""
+    return int((budget.allow(8 * size**2, BLOCK_SHARE) / 8) ** 0.5 + 1e-9) // 8 * 8
 
 
 def has_neighbourhoods(kernel: Kernel) -> bool:

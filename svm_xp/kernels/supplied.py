@@ -25,13 +25,13 @@ class PrecomputedKernel(Kernel):
 
     may_use_float32 = False  # Nothing is known of the entries' range.
 
-    def __init__(self, backend: Backend, matrix: Array = None, name: str = "X") -> None:
-        """`matrix` is the square one of a fit."""
+    def __init__(self, backend: Backend, matrix: Array = None, name: str = "X", *, is_symmetric: bool = False) -> None:
+        """`matrix` is the square one of a fit. Unless it is known to be symmetric, that is checked."""
         self.backend, self._size, self.entry_nanoseconds = backend, None, 4 * backend.costs.scan
         if matrix is None:
             return
         self._size = np.sqrt(np.abs(to_host(backend.xp.linalg.diagonal(matrix)).astype(np.float64)))
-        asymmetry, largest = checked_asymmetry(matrix, backend, name)
+        asymmetry, largest = (0.0, 0.0) if is_symmetric else checked_asymmetry(matrix, backend, name)
         if asymmetry > NEGLIGIBLE_ASYMMETRY:
             self.entry_error, self._size = asymmetry, np.full_like(self._size, math.sqrt(largest))
 
@@ -83,10 +83,11 @@ class CallableKernel(Kernel):
                 "is not finite. Make it return a finite number for every pair, or drop such rows."
             )
 
-    def tabulate(self, X: Any, rows: HostArray, expired: Callable[[], bool]) -> tuple[Array, HostArray] | None:
-        """The Gram matrix, with no value asked for twice, and each row's place in it. None if time runs out.
+    def tabulate(self, X: Any, rows: HostArray, expired: Callable[[], bool]) -> tuple[Kernel, Array, HostArray] | None:
+        """A kernel that reads the Gram matrix, that matrix, and each row's place in it. None if time runs out.
 
-        Half of it is mirrored, if the function proves symmetric on the diagonal's tiles and on one more pair.
+        No value is asked for twice. Half are mirrored, if the function proves symmetric on the diagonal's tiles and on
+        one more pair.
         """
         backend = self.backend
         parts = _mixed_parts(len(rows), math.isqrt(backend.tile_entries))
@@ -107,7 +108,8 @@ class CallableKernel(Kernel):
             if is_tested and is_symmetric:
                 difference, largest = _compare(tile, opposite.T, backend)
                 is_symmetric = difference <= NEGLIGIBLE_ASYMMETRY * largest
-        return matrix, np.argsort(np.concatenate(parts))
+        reader = PrecomputedKernel(backend, matrix, self.name, is_symmetric=is_symmetric)
+        return reader, matrix, np.argsort(np.concatenate(parts))
 
 
 def checked_asymmetry(matrix: Array, backend: Backend, name: str) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from svm_xp.gram import Gram, IndexMap, Source, holds_whole, make_gram
 from svm_xp.kernels import KernelSpec, LinearKernel
 from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.samples import take_samples
-from svm_xp.kernels.supplied import CallableKernel, PrecomputedKernel
+from svm_xp.kernels.supplied import CallableKernel
 from svm_xp.problems.columns import plan_column_groups
 from svm_xp.problems.formulations import LARGEST_BOUND, Formulation, Regression
 from svm_xp.problems.groups import BYTES_PER_VARIABLE, ProblemGroup, max_variables, plan_groups
@@ -92,7 +92,7 @@ class Trainer:
         backend, n_bytes = self.data.backend, 8 * len(self.set.rows) ** 2
         fits = n_bytes <= MIN_BUDGET_BYTES or n_bytes <= 2 * backend.fair_share() * backend.free_bytes()
         if fits and (table := kernel.tabulate(self.data.X, self.set.rows, self.limits.expired)):
-            self.source = Source(PrecomputedKernel(backend, table[0], kernel.name), *table)
+            self.source = Source(*table)
 
     def target_units(self, columns: HostArray, tol: float) -> HostArray:
         """What `tol` is multiplied by: less than 1 for regression on targets so small that it would hide them."""

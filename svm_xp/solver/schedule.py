@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from svm_xp.backends import HostArray
 from svm_xp.gram import Gram
-from svm_xp.gram.plan import has_neighbourhoods
+from svm_xp.gram.plan import affordable_size, has_neighbourhoods
 
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the up and low sets.
 # Problems on the same rows share the cost of a product, but not that of their blocks. So they take smaller sets.
@@ -53,7 +53,7 @@ class Schedule:
         if self.n_free < 0.8 * plan.grown_size:
             if self.takes_smaller_sets:
                 size = min(size, max(size // 2, int(BATCH_SHARE * plan.grown_size)))
-            size = max(size, min(int(2 * self.n_free), plan.grown_size))
+            size = max(size, affordable_size(min(int(2 * self.n_free), plan.grown_size), gram.budget))
         size = plan.rounded(min(enough, size))
         is_crowded = self.n_free > size and has_neighbourhoods(gram.kernel) and gram.index.n_views == 1
         return Shape(1, size, is_neighbourhood=is_crowded)
