@@ -25,7 +25,8 @@ MAX_TASK_NANOSECONDS = 5e8
 # With this many rows for each feature, two passes over the data beat reading kernel rows.
 ROWS_PER_LINEAR_FEATURE = 10
 MIN_FUSED_POINTS = 16  # Fewer targets would leave most lanes of the fused loop's vectors empty.
-MIN_ROUNDED_WIDTH = 65  # Narrower rows take the fused loop.
+# By the processor's integer lanes. Narrower rows take the fused loop, or gain less than their check costs.
+MIN_ROUNDED_WIDTH = {16: 65, 8: 450, 0: math.inf}
 # Up to this width, writing a tile and reading it back should cost more than BLAS saves over a gatherer's products. Its
 # sums take a pass for each row of weights, and need enough targets to fill the device.
 MAX_GATHERED_WIDTH, MAX_GATHERED_WEIGHTS, MIN_GATHERED_TARGETS = 128, 8, 1024
@@ -174,7 +175,7 @@ class FeatureKernel(Kernel):
 
     @property
     def gains_from_integers(self) -> bool:
-        return not self.centring.sparse and self.centring.width >= MIN_ROUNDED_WIDTH and self.backend.integer_lanes > 0
+        return not self.centring.sparse and self.centring.width >= MIN_ROUNDED_WIDTH[self.backend.integer_lanes]
 
     def _suits_gatherer(self, formula: Formula) -> bool:
         return bool(formula.distance) or self.centring.sparse or self.centring.width <= MAX_GATHERED_WIDTH

@@ -11,6 +11,7 @@ import svm_xp
 from svm_xp.backends import backend_of
 from svm_xp.backends.cpu import CpuBackend
 from svm_xp.kernels import KernelSpec
+from svm_xp.kernels.formulas import MIN_ROUNDED_WIDTH
 from svm_xp.kernels.rounded import RoundedPoints
 from svm_xp.problems import trainer
 from tests import oracle
@@ -27,7 +28,8 @@ ROWS = {
 
 
 @pytest.fixture(autouse=True)
-def backend():
+def backend(monkeypatch):
+    monkeypatch.setitem(MIN_ROUNDED_WIDTH, 8, 65)
     return backend_of(None) if backend_of(None).integer_lanes else pytest.skip("integers are no quicker here")
 
 
