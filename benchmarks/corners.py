@@ -74,6 +74,7 @@ CORNERS = {
     "huge C": (lambda: data(flip_y=0.1), {"C": 1e5}),
     "equal rows": (changed(lambda X, y: (X[:, :6] > 0, y), n_rows=20_000), {}),
     "linear": (data, {"kernel": "linear"}),
+    "linear, 300 features": (lambda: data(4000, 300), {"kernel": "linear", "C": 0.1}),
     "poly": (data, {"kernel": "poly"}),
     "sigmoid": (data, {"kernel": "sigmoid"}),
     "laplacian": (data, {"kernel": "laplacian", "gamma": 1 / 20}),

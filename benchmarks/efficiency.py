@@ -1,14 +1,39 @@
-"""How close a fit comes to the least work it must do, and how well it uses threads."""
+"""How close a fit comes to the least work it must do, where its time goes, and how well it uses threads.
 
+`python -m benchmarks.efficiency NAMES` takes workloads and corners.
+"""
+
+import sys
+import threading
 import time
+from collections import Counter
+from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
 from scipy import sparse
 
+from benchmarks.heuristics import problem
 from benchmarks.measure import best_seconds, prepare
 from svm_xp.backends import backend_of, select_backend, to_host
+from svm_xp.problems.trainer import Trainer
 from svm_xp.runtime import threads
+from svm_xp.solver import decomposition
+from svm_xp.solver.iterate import Iterate
+from svm_xp.solver.stopping import Stopping
+from svm_xp.solver.working_set import Selector
+
+PHASES = {
+    "Set-up": [(Trainer, "__init__"), (Trainer, "_operator")],
+    "Selection": [(Selector, "select")],
+    "Blocks and pair steps": [(decomposition, "solve_sets"), (decomposition, "combine")],
+    "Products, and the matrix": [
+        (Iterate, "advance"),
+        (Iterate, "recompute_gradient"),
+        (Iterate, "take_full_matrix_if_due"),
+    ],
+    "Check": [(Stopping, "review")],
+}
 
 
 def floor_seconds(model, X):
@@ -43,3 +68,42 @@ def efficiency(name):
     one_thread = best_seconds(lambda: model.set_params(n_threads=1).fit(X, y), 2.0)
     floor = floor_seconds(model, sparse.csr_array(X) if sparse.issparse(X) else X)
     return {"floor": floor, "one_thread": one_thread, "serial": serial}
+
+
+def phase_shares(fit):
+    """The share of each phase in the time of `fit`. A phase inside another counts for the outer one."""
+    spent, running = Counter(), []
+
+    def timed(phase, function):
+        def call(*arguments, **options):
+            if running or threading.current_thread() is not threading.main_thread():
+                return function(*arguments, **options)
+            running.append(time.perf_counter())
+            result = function(*arguments, **options)
+            spent[phase] += time.perf_counter() - running.pop()
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for phase, places in PHASES.items():
+            for owner, name in places:
+                patches.enter_context(mock.patch.object(owner, name, timed(phase, getattr(owner, name))))
+        started = time.perf_counter()
+        fit()
+    return [spent[phase] / (time.perf_counter() - started) for phase in PHASES]
+
+
+def profile_row(name):
+    model, X, y = problem(name)
+    model.fit(X[:5000], y[:5000])
+    seconds = best_seconds(lambda: model.fit(X, y), 5.0)
+    shares = phase_shares(lambda: model.fit(X, y))
+    floor = floor_seconds(model, sparse.csr_array(X) if sparse.issparse(X) else X)
+    return [name, f"{seconds:.3g}", f"{seconds / floor:.1f}x", *(f"{share:.0%}" for share in shares)]
+
+
+if __name__ == "__main__":
+    print("|", " | ".join(["Problem", "`fit`, s", "Over the floor", *PHASES]), "|\n" + "| --- " * 8 + "|")
+    for name in sys.argv[1:]:
+        print("|", " | ".join(profile_row(name)), "|", flush=True)

@@ -35,6 +35,9 @@ HEURISTICS = {
         "500 features",
         {"svm_xp.solver.iterate.full_matrix_if_due": lambda gram, _: gram},
     ),
+    "Sets that grow": ("linear, 300 features", {"svm_xp.solver.schedule.affordable_size": lambda *_: 0}),
+    "No rounds for a small problem": ("tiny-svc", {"svm_xp.solver.driver.can_solve_directly": lambda *_: False}),
+    "A tiny fit's layout is kept": ("iris", {"svm_xp.problems.groups.MAX_KEPT_ROWS": 0}),
     "Smaller sets in a batch": ("kin8nm-search", {"svm_xp.solver.schedule.BATCH_SHARE": 1}),
     "Errors follow a rising C": ("magic-search", {"svm_xp.solver.continuation.FOLLOW_FROM_SHARE": float("inf")}),
 }

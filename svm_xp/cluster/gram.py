@@ -88,7 +88,14 @@ class ClusterGram(Gram):
         self.most_rows_here = int(self.trip_nanoseconds / plan.set_size / source.kernel.entry_nanoseconds)
         has_pools = index.n_views == 1 and plan.max_sets == 1  # Several sets make rounds large already.
         pool_size = min(self.most_rows_here, index.n_variables // MIN_POOLS_PER_PROBLEM) * has_pools
-        plan = Plan("streamed", plan.set_size, plan.max_sets, size_step=8 * len(numbers), n_sources=len(points))
+        plan = Plan(
+            "streamed",
+            plan.set_size,
+            plan.max_sets,
+            max_size=plan.max_size,
+            size_step=8 * len(numbers),
+            n_sources=len(points),
+        )
         self.pool_size = pool_size if pool_size > 2 * plan.set_size else 0  # See `pools`.
         places, shards = [X.place[source.rows[rows]] for rows in self.own_rows], [X.shards[n] for n in numbers]
         for is_quick in quick, False:  # Rows that one shard needs full precision for meet those of all the others.

@@ -38,7 +38,8 @@ def _schedule_for(gram: ClusterGram, n_problems: int) -> Schedule:
 def _solve_pool(
     iterate: ClusterIterate, progress: Progress, problems: HostArray, pool: WorkingSets, shape: Shape
 ) -> tuple[Array, Array]:
-    if shape.size <= iterate.gram.plan.set_size:
+    is_pool = iterate.gram.pool_size and len(problems) == 1 and shape.size > iterate.gram.plan.set_size
+    if not is_pool:
         return solve_sets.dispatch(Iterate)(iterate, progress, problems, pool, shape)
     variables = Variables(pool.beta, pool.gradient, pool.lower, pool.upper)
     aims = aims_of(iterate, progress, problems, shape)

@@ -41,9 +41,9 @@ def _repeatable(collection: Any) -> Any:
     value = _computed_afresh(collection)
     if joblib.hash(value) != joblib.hash(_computed_afresh(collection)):
         raise ValueError(
-            "y or sample_weight comes out differently each time Dask computes it, as after an unseeded shuffle, and "
-            "does not share that step with X. Their rows would not match. Call persist() on their common source "
-            "before taking them from it, or seed the shuffle."
+            "y, sample_weight or groups comes out differently each time Dask computes it, as after an unseeded "
+            "shuffle, and does not share that step with X. Their rows would not match. Call persist() on their common "
+            "source before taking them from it, or seed the shuffle."
         )
     return value
 

@@ -25,7 +25,7 @@ class Plan:
     max_sets: int = 1  # The most working sets of one problem in a round: a power of two.
     cache_rows: int = 0
     cache_at_first_request: bool = False
-    grown_size: int = 0  # A set may grow to this size, to hold all the free variables.
+    max_size: int = 0  # A set may grow to this size, to hold all the free variables.
     size_step: int = 8  # A working set's size is a multiple of this.
     n_sources: int | None = None  # The rows that products take their terms from, if not the operator's own.
 
@@ -58,7 +58,7 @@ def make_plan(
 
     if plan := _gathered_plan(kernel, points, row_bytes, budget, size, max_sets):
         return plan
-    plan = Plan("streamed", size, max_sets, grown_size=largest)
+    plan = Plan("streamed", size, max_sets, max_size=largest)
     if isinstance(kernel, PrecomputedKernel) and len(index.starts) == 2 and points.source.dtype == backend.real:
         return matrix_plan(plan, backend.costs)
     return cached_if_useful(plan, kernel, points, budget, is_shrunken=is_shrunken)
@@ -117,7 +117,7 @@ def is_stored_already(kernel: Kernel, points: Points) -> bool:
 def matrix_plan(plan: Plan, costs: Costs) -> Plan:
     """With the whole matrix at hand, blocks cost far more than products, so working sets are smaller."""
     size = min(plan.set_size, max(costs.set_sizes[0], costs.set_sizes[1] // 16 * 8))
-    return Plan("matrix", size, grown_size=plan.grown_size)
+    return Plan("matrix", size, max_size=plan.max_size)
 
 
 def gains_from_float32(kernel: Kernel, n_entries: float) -> bool:

@@ -12,7 +12,10 @@ from svm_xp.runtime.spans import spans
 
 
 class WholeGram(Gram):
-    """It holds each class range's own block, which all views share, and each view's cross block."""
+    """It holds each class range's own block, which all views share, and each view's cross block.
+
+    A view is one range, or that range twice (regression), or the ranges of a pair of classes.
+    """
 
     reads_changes = False
     _doubled: Array = None
@@ -29,9 +32,9 @@ class WholeGram(Gram):
         self._own_blocks = self._cross_blocks = self._doubled = None
 
     def blocks(self, views: HostArray, positions: Array) -> Array:
-        if self.index.width == self.n_variables:
+        if self.index.width == self.n_variables:  # One range.
             return self._pick(self._own_blocks, views)
-        if self.index.copies == 1:
+        if self.index.copies == 1:  # A pair.
             return self._joined(views)
         if self._doubled is None:  # Regression has one view, whose block all folds and rounds share.
             self._doubled = self._joined(views[:1])

@@ -80,33 +80,33 @@ class Calibrator:
 
     def note_model(self, solved: Solved, weighting: int) -> None:
         """Keep what the folds need to know of the whole model's decision values."""
-        own = solved.weightings == weighting
-        self.spreads[solved.machines[own]] = np.clip(solved.spreads()[own], LEAST_SPREAD, 1)
+        own = solved.batch.weighting_of == weighting
+        self.spreads[solved.batch.machines[own]] = np.clip(solved.spreads()[own], LEAST_SPREAD, 1)
         decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
         for fold in range(N_FOLDS):
-            weights = self.fold_weights[fold].take(solved.places)
-            self.means[solved.machines[own], fold] = _mean(decisions, weights * used)[own]
+            weights = self.fold_weights[fold].take(solved.batch.places)
+            self.means[solved.batch.machines[own], fold] = _mean(decisions, weights * used)[own]
 
     def add_group(self, group: ProblemGroup, formulation: Formulation, machines: Machines, tol: float) -> None:
         """Solve the group's folds as one batch, on its cache and from its solution."""
         scores, signs, counts = np.zeros((3, len(group.machines), self.n_layers, group.index_map.n_variables))
         starts, tol = [machines.beta] * N_FOLDS, min(FOLD_TOL_FACTOR * tol, max(MAX_FOLD_TOL, tol))
         for solved in self.trainer.solve(group, [formulation], self.fold_weights, starts, tol, self.spreads):
-            own_counts = solved.at_variables(self.counts)
-            problem, variable = np.nonzero(own_counts * solved.is_own)
-            places = solved.members[problem], solved.weightings[problem] % self.n_layers, variable
+            own_counts = solved.batch.at_variables(self.counts)
+            problem, variable = np.nonzero(own_counts * solved.batch.is_own)
+            places = solved.batch.members[problem], solved.batch.weighting_of[problem] % self.n_layers, variable
             decisions, used = solved.decisions(), solved.duals.lower < solved.duals.upper
             # Unless both have found their margin, a fold takes the model's scale.
-            unscaled = (solved.margins == 0) | (machines.status[solved.machines] == Status.NO_MARGIN.value)
-            decisions *= np.where(unscaled, solved.divisors / machines.divisor[solved.machines], 1)[:, None]
+            unscaled = (solved.margins == 0) | (machines.status[solved.batch.machines] == Status.NO_MARGIN.value)
+            decisions *= np.where(unscaled, solved.divisors / machines.divisor[solved.batch.machines], 1)[:, None]
             # The intercept is arbitrary within a range if no variable is free. So a fold takes the one at which it
             # agrees with the model on average, on the rows that both were trained on.
-            own_mean = _mean(decisions, solved.at_variables(self.fold_weights) * used)
-            decisions += (self.means[solved.machines, solved.weightings] - own_mean)[:, None]
+            own_mean = _mean(decisions, solved.batch.at_variables(self.fold_weights) * used)
+            decisions += (self.means[solved.batch.machines, solved.batch.weighting_of] - own_mean)[:, None]
             scores[places], counts[places] = decisions[problem, variable], own_counts[problem, variable]
-            signs[solved.members] = solved.signs[:, None]
+            signs[solved.batch.members] = solved.batch.signs[:, None]
             for limit in Status.MAX_ITER, Status.MAX_TIME:  # The user must hear if one cut a fold short.
-                machines.status[solved.machines[solved.solution.status == limit.value]] = limit
+                machines.status[solved.batch.machines[solved.solution.status == limit.value]] = limit
         scores, signs, counts = (table.reshape(len(table), -1) for table in (scores, signs, counts))
         positive = signs > 0
 

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from svm_xp.runtime.budget import Budget
 
 # All that the solver and its temporaries hold for one variable.
 BYTES_PER_VARIABLE = 256
+MAX_KEPT_ROWS = 300
 
 
 class ProblemGroup(NamedTuple):
@@ -44,20 +46,32 @@ def max_variables(kernel: Kernel, budget: Budget) -> int:
 
 def plan_groups(
     labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget
-) -> Iterator[ProblemGroup]:
+) -> Iterable[ProblemGroup]:
     """`labels` are sorted. A class without rows is in no machine."""
-    starts = labels.searchsorted(np.arange(scheme.n_classes + 1))
-    sizes = starts[1:] - starts[:-1]
+    sizes = np.bincount(labels, minlength=scheme.n_classes)
     present = sizes.nonzero()[0]
+    classes = _group_classes(present, sizes, kernel, budget) if scheme.is_pairwise else [present]
+    lay_out = _kept_groups if len(labels) <= MAX_KEPT_ROWS else _groups
+    return lay_out(tuple(sizes.tolist()), tuple(tuple(own.tolist()) for own in classes), scheme, copies)
+
+
+@lru_cache(4)
+def _kept_groups(*layout: Any) -> list[ProblemGroup]:
+    """Tiny fits come by the thousand, with the same sizes. Laying each out anew would add a tenth to it."""
+    return list(_groups(*layout))
+
+
+def _groups(
+    class_sizes: tuple[int, ...], class_groups: tuple[tuple[int, ...], ...], scheme: Scheme, copies: int
+) -> Iterator[ProblemGroup]:
+    sizes, groups = np.array(class_sizes), [np.array(own, int) for own in class_groups]
+    starts = np.cumulative_sum(sizes, include_initial=True)
     if not scheme.is_pairwise:
-        index = IndexMap.identity(len(labels), copies)
-        machines = present if scheme.n_classes > 2 else np.zeros(1, int)
-        positive = present if scheme.n_classes > 2 else np.array([scheme.n_classes - 1])
-        yield ProblemGroup(
-            np.arange(len(labels)), index, machines, 0 * machines, positive, machines[:, None].repeat(copies, 1)
-        )
+        machines = groups[0] if scheme.n_classes > 2 else np.zeros(1, int)
+        positive = groups[0] if scheme.n_classes > 2 else np.array([scheme.n_classes - 1])
+        index, slots = IndexMap.identity(starts[-1], copies), machines[:, None].repeat(copies, 1)
+        yield ProblemGroup(np.arange(starts[-1]), index, machines, 0 * machines, positive, slots)
         return
-    groups = _group_classes(present, sizes, kernel, budget)
     for group, other in itertools.combinations_with_replacement(groups, 2):
         own, opposed = np.nonzero((group[:, None] < other) | (other is not group))
         if not own.size:

@@ -12,19 +12,27 @@ from svm_xp.solver import Duals, Solution, Status
 NEVER_PREDICTED = -1e30
 
 
-class Solved(NamedTuple):
-    """A batch of problems, each one machine under one weighting of the rows."""
+class Batch(NamedTuple):
+    """Problems that are solved together, each one machine under one weighting of the rows."""
 
-    step: int  # On the path of formulations.
-    weightings: HostArray
+    weighting_of: HostArray
     members: HostArray  # Each machine's place in its group ...
     machines: HostArray  # ... and in the model.
-    # These five are (problems, variables).
+    # The rest are (problems, variables).
     places: HostArray  # In a flattened table by column of y and row.
     is_own: HostArray  # Whether it is no padding, and of one of the machine's classes.
     rows: HostArray  # Of the training set.
-    slots: HostArray
+    slots: HostArray  # The rows of `dual_coef` that the coefficients go to.
     signs: HostArray
+
+    def at_variables(self, table: HostArray) -> HostArray:
+        """What a `(weightings, columns, rows)` table holds for each variable."""
+        return table.reshape(len(table), -1)[self.weighting_of[:, None], self.places]
+
+
+class Solved(NamedTuple):
+    step: int  # On the path of formulations.
+    batch: Batch
     duals: Duals
     solution: Solution
     intercepts: HostArray
@@ -38,10 +46,6 @@ class Solved(NamedTuple):
     def sums(self) -> HostArray:
         """`K @ beta` at every variable's row, held out or not. It is in the gradient."""
         return self.duals.linear - self.solution.gradient
-
-    def at_variables(self, table: HostArray) -> HostArray:
-        """What a `(weightings, columns, rows)` table holds for each variable."""
-        return table.reshape(len(table), -1)[self.weightings[:, None], self.places]
 
     def spreads(self) -> HostArray:
         """The standard deviation of `sums` over each problem's training rows."""
@@ -60,11 +64,11 @@ class Machines:
         self.steps, self.status = np.zeros(count, np.int64), np.zeros(count, np.int64)
 
     def store(self, solved: Solved, weighting: int) -> None:
-        own = (solved.weightings == weighting).nonzero()[0]
-        solution, machines = solved.solution, solved.machines[own]
+        own = (solved.batch.weighting_of == weighting).nonzero()[0]
+        solution, machines = solved.solution, solved.batch.machines[own]
         problem, variable = solution.beta[own].nonzero()
         used = own[problem], variable
-        np.add.at(self.beta, (solved.slots[used], solved.rows[used]), solution.beta[used])
+        np.add.at(self.beta, (solved.batch.slots[used], solved.batch.rows[used]), solution.beta[used])
         self.intercept[machines], self.divisor[machines] = solved.intercepts[own], solved.divisors[own]
         self.gap[machines], self.steps[machines] = solution.gap[own], solution.steps[own]
         flat = (solved.margins == 0) & (solution.status == Status.CONVERGED.value)

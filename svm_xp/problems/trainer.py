@@ -1,6 +1,6 @@
 """Solve the machines of one data set and one kernel, under any number of weightings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ from svm_xp.problems.columns import plan_column_groups
 from svm_xp.problems.formulations import LARGEST_BOUND, Formulation, Regression
 from svm_xp.problems.groups import BYTES_PER_VARIABLE, ProblemGroup, max_variables, plan_groups
 from svm_xp.problems.linear import with_weight_vectors
-from svm_xp.problems.machines import Machines, Solved
+from svm_xp.problems.machines import Batch, Machines, Solved
 from svm_xp.problems.model import Model
 from svm_xp.problems.scheme import ManyColumns, Scheme
 from svm_xp.problems.training_set import TrainingSet
@@ -109,6 +109,7 @@ class Trainer:
         """Each group in turn, with its operator in `self.gram`."""
         data, budget, kernel = self.data, self.limits.budget, self.source.kernel
         scheme, labels, copies = data.scheme, self.set.labels, self.kind.variables_per_row
+        planned: Iterable[ProblemGroup]
         if isinstance(scheme, ManyColumns):
             planned = plan_column_groups(labels, scheme, copies, kernel, budget)
         else:
@@ -144,40 +145,36 @@ class Trainer:
         if most_problems < n_problems * min(len(path), self.data.backend.costs.side_by_side):
             most_problems = max_variables(self.kernel, self.limits.budget) // size
         for part in spans(n_problems, most_problems):
-            members, weightings = np.divmod(np.arange(part.start, part.stop), len(weights))
-            views = group.view_of[members]  # The class ranges that each problem is on. Slots are rows of `dual_coef`.
-            rows, slots = (
-                group.rows[group.index_map.rows[views]],
-                group.slots[members].repeat(group.index_map.width, 1),
-            )
-            machines, last = group.machines[members], None
-            columns = self.data.scheme.column_of[machines]
-            places = columns[:, None] * len(self.set.rows) + rows  # In a table by column and row.
-            labels, targets = self.set.labels.take(places), self.set.targets.take(places)
-            signs = np.where(labels == group.positive_class[members, None], 1.0, -1.0)
-            if self.kind.variables_per_row == 2:
-                signs[:, size // 2 :] = -1
-            is_own = group.own_rows(members, labels)
-            own_weights = weights.reshape(len(weights), -1)[weightings[:, None], places] * is_own
-            unit = self.target_units(columns, tol) if spreads is None else spreads[machines]
-            problems = weightings, members, machines, places, is_own, rows, slots, signs
+            batch, last = self._batch(group, *np.divmod(np.arange(part.start, part.stop), len(weights))), None
+            views, columns = group.view_of[batch.members], self.data.scheme.column_of[batch.machines]
+            targets, own_weights = self.set.targets.take(batch.places), batch.at_variables(weights) * batch.is_own
+            unit = self.target_units(columns, tol) if spreads is None else spreads[batch.machines]
             # A device with room for several steps of the path takes them at once, all from the same start.
-            room = min(self.data.backend.costs.side_by_side, most_problems) // len(members)
+            room = min(self.data.backend.costs.side_by_side, most_problems) // len(views)
             for steps in spans(len(path), room):
-                own = [formulation.duals(signs, targets, own_weights) for formulation in path[steps]]
+                own = [formulation.duals(batch.signs, targets, own_weights) for formulation in path[steps]]
                 guesses = None
                 if last is not None:
                     guesses = [carry_over(last.solution, last.duals, duals) for duals in own]
                 elif starts is not None:
-                    earlier = np.array([starts[w][slots[p], rows[p]] for p, w in enumerate(weightings)]) * (
-                        own_weights > 0
-                    )
+                    places = zip(batch.weighting_of, batch.slots, batch.rows, strict=True)
+                    earlier = np.array([starts[w][slots, rows] for w, slots, rows in places]) * (own_weights > 0)
                     guesses = [step.start_from(earlier, duals) for step, duals in zip(path[steps], own, strict=True)]
                 solutions = self._solve_together(own, views, guesses, tol, unit)
                 for step, duals, solution in zip(range(steps.start, steps.stop), own, solutions, strict=True):
                     results = solution, path[step].intercepts(duals, solution), path[step].margins(solution)
-                    last = Solved(step, *problems, duals, *results)
+                    last = Solved(step, batch, duals, *results)
                     yield last
+
+    def _batch(self, group: ProblemGroup, members: HostArray, weighting_of: HostArray) -> Batch:
+        index, machines = group.index_map, group.machines[members]
+        rows, slots = group.rows[index.rows[group.view_of[members]]], group.slots[members].repeat(index.width, 1)
+        places = self.data.scheme.column_of[machines][:, None] * len(self.set.rows) + rows
+        labels = self.set.labels.take(places)
+        signs = np.where(labels == group.positive_class[members, None], 1.0, -1.0)
+        if self.kind.variables_per_row == 2:
+            signs[:, index.width :] = -1
+        return Batch(weighting_of, members, machines, places, group.own_rows(members, labels), rows, slots, signs)
 
     def _solve_together(
         self, batches: list[Duals], views: HostArray, guesses: list[HostArray] | None, tol: float, unit: Any

@@ -58,7 +58,7 @@ def fit_path(
     grid = [[new_fit(step, *both) for both in zip(trainer.weightings, folds, strict=True)] for step in path]
     for group in trainer.groups():
         for solved in trainer.solve(group, path, weightings, starts, tol):
-            for weighting in set(solved.weightings.tolist()):
+            for weighting in set(solved.batch.weighting_of.tolist()):
                 fit = grid[solved.step][weighting]
                 fit.machines.store(solved, weighting)
                 if fit.calibrator is not None:

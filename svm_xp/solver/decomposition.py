@@ -26,11 +26,11 @@ def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: L
         shape = schedule.next_shape(iterate.gram, progress.steps_left()[problems])
         sets = selector.select(problems, shape)
         beta, steps = solve_sets(iterate, progress, problems, sets, shape)
-        moves, report = combine(iterate, problems, sets, shape, beta, steps)
+        beta, move, report, gain_share = combine(iterate, problems, sets, shape, beta, steps)
         iterate.take_full_matrix_if_due(int(report.n_violators.sum()), limits)
-        iterate.advance(problems, sets.positions, moves.beta, moves.move)
+        iterate.advance(problems, sets.positions, beta, move)
 
-        schedule.record(shape, report.n_violators, report.n_free, report.steps, moves.kept)
+        schedule.record(shape, report.n_violators, report.n_free, report.steps, gain_share)
         progress.record(problems, shape, report, iterate.gram)
         _tell_watcher(iterate, progress, float(report.gap.max()), limits)
         if limits.shrinking and shrinking.is_due(iterate.gram, progress, problems, report.n_violators):
@@ -39,7 +39,7 @@ def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: L
 
 def _unfinished(iterate: Iterate, progress: Progress, problems: HostArray, limits: Limits) -> HostArray:
     progress.goal = reachable_gap(iterate, progress)
-    if progress.may_be_done:  # Otherwise the gap from before the last round will do, which saves a pass and a wait.
+    if progress.must_read_gap:  # Otherwise the gap from before the last round will do, which saves a pass and a wait.
         progress.gap[problems] = iterate.gaps(problems)
     going_on = (progress.gap > progress.goal) & (progress.steps_left() > 0) & ~progress.stood_still
     return problems[going_on[problems] & (not limits.expired())]

@@ -17,10 +17,10 @@ from svm_xp.solver.stopping import SMALL_SCALE, scale_of_biases
 from svm_xp.solver.subproblems import GOAL_MARGIN, MAX_STEPS_PER_VARIABLE
 
 
-def is_small(gram: Gram, n_problems: int, limits: Limits) -> bool:
-    """Whether all the matrices fit in one tile on the host, and nobody needs to watch the clock or the progress."""
+def can_solve_directly(gram: Gram, n_problems: int) -> bool:
+    """Whether all the matrices are in full precision, and fit in one tile on the host."""
     fits = gram.is_whole and n_problems * gram.n_variables**2 <= gram.backend.tile_entries
-    return fits and gram.is_precise and gram.backend.xp is np and limits.deadline is limits.report is None
+    return fits and gram.is_precise and gram.backend.xp is np
 
 
 def solve_directly(
@@ -42,7 +42,7 @@ def solve_directly(
     bounds = SAFETY * gram.rounding.entry_eps * (noise * np.vecdot(np.abs(beta), noise)[:, None] + np.abs(gradient))
     worst_gap = gap + 2 * bounds.max(axis=1)
     biases = final_biases(variables, sums, worst_gap <= tol)
-    if not linear.any():
+    if not linear.any():  # Leave open those that `Stopping` would give a tighter tol.
         tol = tol * np.minimum(scale_of_biases(biases.T) / SMALL_SCALE, 1)
     status = np.where(worst_gap <= tol, Status.CONVERGED.value, Status.OPEN.value)
     return Solution(beta, gradient, bounds, biases, gap, worst_gap, steps, status)

@@ -7,7 +7,7 @@ from svm_xp.gram import Gram
 from svm_xp.gram.factory import in_full_precision
 from svm_xp.solver.acceleration import break_even_effort
 from svm_xp.solver.decomposition import descend
-from svm_xp.solver.direct import is_small, solve_directly
+from svm_xp.solver.direct import can_solve_directly, solve_directly
 from svm_xp.solver.duals import Duals, Solution, Status
 from svm_xp.solver.iterate import Iterate, iterate_on
 from svm_xp.solver.kkt import Variables, final_biases
@@ -30,22 +30,23 @@ def solve(
 ) -> tuple[Solution, Gram]:
     """Solve each dual to `tol` times its `unit`, from the feasible point nearest to `guess`.
 
+    The unit is 1 unless the gradient has another scale, as it has for small regression targets.
     Return the operator to use from now on too, since a hard problem exchanges `gram` for one in full precision.
     """
     if not gram.is_precise and not _suits_float32(duals):
         gram = in_full_precision(gram)
     beta = feasible_start(duals, views, guess, gram, limits)
     tols, steps = np.full(len(views), tol * unit), np.zeros(len(views), np.int64)
-    if is_small(gram, len(views), limits):
+    if can_solve_directly(gram, len(views)) and not limits.expired():
         solution = solve_directly(duals, views, beta, tols, gram, limits)
         if (solution.status == Status.CONVERGED.value).all():
             return solution, gram
-        beta, steps = solution.beta, solution.steps
+        beta, steps = solution.beta, solution.steps  # The whole batch goes on from there.
 
     iterate = _first_iterate(duals, views, beta, gram, limits)
     progress = Progress(tols, break_even_effort(gram), limits.max_steps, duals.first_gap)
     progress.steps += steps
-    progress.may_be_done = guess is not None or bool(beta.any())
+    progress.must_read_gap = guess is not None or bool(beta.any())
     stopping = Stopping(iterate, progress, tol, limits)
     while (problems := progress.open).size:
         descend(iterate, progress, problems, limits)

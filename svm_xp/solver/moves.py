@@ -23,16 +23,13 @@ class Report(NamedTuple):
     squared_length: Array
 
 
-class Moves(NamedTuple):
-    beta: Array  # Of the working sets.
-    move: Move
-    kept: float  # The share of their gains that several sets keep together.
-
-
 def combine(
     iterate: Iterate, problems: HostArray, sets: WorkingSets, shape: Shape, beta: Array, steps: Array
-) -> tuple[Moves, Report]:
-    """SMO took the sets to `beta`. If they are several of one problem, each goes only as far as its step length."""
+) -> tuple[Array, Move, Report, float]:
+    """SMO took the sets to `beta`. If they are several of one problem, each goes only as far as its step length.
+
+    Return the sets' new `beta`, the move there, the report, and the share of their gains that the sets keep together.
+    """
     backend, gram, views = iterate.backend, iterate.gram, iterate.views[problems]
 
     def by_set(array: Array) -> Array:
@@ -49,12 +46,12 @@ def combine(
     report, middle = Report(*table[:, :n_facts].T), n_facts + beta.shape[1]
     if gram.reads_changes:
         positions, changes = table[:, n_facts:middle].astype(np.int64), table[:, middle:]
-    lengths, kept = step_lengths(*coupling) if coupling else (None, 1.0)
+    lengths, gain_share = step_lengths(*coupling) if coupling else (None, 1.0)
     if lengths is not None and lengths.min() < 1:
         shortened = _shortened(backend, lengths, *map(by_set, (sets.beta, beta, sets.lower, sets.upper)))
         beta, changes = (backend.xp.reshape(array, (1, -1)) for array in shortened)
         changes = to_host(changes) if gram.reads_changes else changes
-    return Moves(beta, Move(positions, changes, report.squared_length), kept), report
+    return beta, Move(positions, changes, report.squared_length), report, gain_share
 
 
 @fusable

@@ -17,8 +17,9 @@ class Progress:
         self.tol = self.goal = tol  # A descent's goal is tol, or the gap that rounding allows if that is more.
         self.first_gap = first_gap  # About the gap at `beta = 0`.
         self.status = np.full(count, Status.OPEN.value)
-        self.gap = np.full(count, np.inf)  # The last KKT gap that was seen ...
+        self.gap = np.full(count, np.inf)  # The last KKT gap that was seen, often before the last round ...
         self.least_gap = np.full(count, np.inf)  # ... and the least.
+        self.must_read_gap = True  # Whether any problem may have reached its goal since its gap was seen.
         self.rounding_floor = np.zeros(count)  # The typical error of the gradient that even full precision leaves.
         self.steps = np.zeros(count, np.int64)
         self.max_steps = max_steps
@@ -26,7 +27,6 @@ class Progress:
         self.allowance = np.full(count, allowance)  # The effort at which a descent pauses to be reviewed.
         self.stood_still = np.zeros(count, bool)  # Whether the last round could change nothing.
         self.shrinks_below = np.inf  # The number of violators from which shrinking is worth another try.
-        self.may_be_done = True  # Whether any problem may have reached its goal since its gap was seen.
 
     @property
     def open(self) -> HostArray:
@@ -42,7 +42,7 @@ class Progress:
     def start_descent(self, problems: HostArray) -> None:
         self.stood_still[problems] = False
         # Before the first step from zero, the gap is known to be large.
-        self.may_be_done = self.may_be_done or bool(self.effort.any())
+        self.must_read_gap = self.must_read_gap or bool(self.effort.any())
 
     def record(self, problems: HostArray, shape: Shape, report: Report, gram: Gram) -> None:
         gap_before, steps = report.gap, report.steps.astype(np.int64)
@@ -56,4 +56,4 @@ class Progress:
         # Where reading the gap means a wait, the next round might as well find it. It takes no steps if it is done.
         must_wait = costs.wait or gram.trip_nanoseconds
         is_near = not must_wait and bool((gap_before < NEAR_GOAL * self.goal[problems]).any())
-        self.may_be_done = gram.is_whole or is_near
+        self.must_read_gap = gram.is_whole or is_near

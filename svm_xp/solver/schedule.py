@@ -32,39 +32,42 @@ class Schedule:
         self.extra_sets_are_free = at_once  # Until they have got in each other's way.
 
     def next_shape(self, gram: Gram, steps_left: HostArray) -> Shape:
-        largest = gram.plan.set_size
+        usual = gram.plan.set_size
         if gram.is_whole:
-            return Shape(1, largest)
+            return Shape(1, usual)
         # Each step scans its whole set, so once few variables violate, a round takes little more than those.
         enough = min(int(ROOM_PER_VIOLATOR * self.n_violators + SPARE_ROOM), gram.n_variables)
         # A batch is side by side already. And several sets gain little while one can hold all the free variables.
-        is_worthwhile = self.n_free > largest or self.extra_sets_are_free
+        is_worthwhile = self.n_free > usual or self.extra_sets_are_free
         if len(steps_left) == 1 and is_worthwhile and not self.needs_one_set:
             n_sets, most = 1, min(self.n_sets, gram.plan.max_sets, enough // gram.plan.size_step)
-            while 2 * n_sets <= most and n_sets * largest < min(enough, steps_left[0]):
+            while 2 * n_sets <= most and n_sets * usual < min(enough, steps_left[0]):
                 n_sets *= 2
             if n_sets > 1:
-                return Shape(n_sets, gram.plan.rounded(min(largest, enough // n_sets)))
+                return Shape(n_sets, gram.plan.rounded(min(usual, enough // n_sets)))
         return self.one_set(gram, enough, len(steps_left))
 
     def one_set(self, gram: Gram, enough: int, n_problems: int) -> Shape:
         plan, size = gram.plan, gram.plan.set_size
-        # Rounds undo each other unless a set retains the free variables. It grows for them, if it can hold them all.
-        if self.n_free < 0.8 * plan.grown_size:
-            if self.takes_smaller_sets:
-                size = min(size, max(size // 2, int(BATCH_SHARE * plan.grown_size)))
-            size = max(size, affordable_size(min(int(2 * self.n_free), plan.grown_size), gram.budget))
+        # Rounds undo each other unless a set retains the free variables, so it grows to twice their number. If even
+        # the largest would be filled by them, it keeps its usual size.
+        if self.n_free < 0.8 * plan.max_size:
+            for_free = affordable_size(min(int(2 * self.n_free), plan.max_size), gram.budget)
+            in_batch = min(size, max(size // 2, int(BATCH_SHARE * plan.max_size)))
+            size = max(for_free, in_batch if self.takes_smaller_sets else size)
         size = plan.rounded(min(enough, size))
         is_crowded = self.n_free > size and has_neighbourhoods(gram.kernel) and gram.index.n_views == 1
         return Shape(1, size, is_neighbourhood=is_crowded)
 
-    def record(self, shape: Shape, n_violators: HostArray, n_free: HostArray, steps: HostArray, kept: float) -> None:
-        """`kept` is the share of their gains that several sets kept when they were taken together."""
+    def record(
+        self, shape: Shape, n_violators: HostArray, n_free: HostArray, steps: HostArray, gain_share: float
+    ) -> None:
+        """Several sets, taken together, kept a `gain_share` of what they would have gained apart."""
         self.n_violators, self.n_free = int(n_violators.max()), float(n_free.mean())
         self.needs_one_set = False
         if shape.n_sets > 1:
-            factor = 2 if kept > GROW_ABOVE else 1 if kept > SHRINK_BELOW else 1 / 2
-            self.extra_sets_are_free &= kept > SHRINK_BELOW
+            factor = 2 if gain_share > GROW_ABOVE else 1 if gain_share > SHRINK_BELOW else 1 / 2
+            self.extra_sets_are_free &= gain_share > SHRINK_BELOW
             self.n_sets = max(2, int(factor * shape.n_sets))
             self.needs_one_set = factor * shape.n_sets < 2 or steps[0] < IDLE_BELOW_STEPS * shape.n_sets * shape.size
 

@@ -11,6 +11,7 @@ from svm_xp.gram import Gram
 from svm_xp.gram.factory import restricted
 from svm_xp.solver.iterate import Iterate, Move, iterate_on, squared_length
 from svm_xp.solver.progress import Progress
+from svm_xp.solver.subproblems import GOAL_MARGIN
 from svm_xp.solver.verification import reachable_gap
 from svm_xp.solver.working_set import Selector
 
@@ -21,7 +22,7 @@ SIZE_PER_VIOLATOR = 3
 # ... must be smaller than the outer one by this factor ...
 MIN_SAVING = 2.5
 # ... and is solved until its gap is this share of the outer one.
-REDUCTION = 0.01
+REDUCTION = 0.05
 
 
 def is_due(gram: Gram, progress: Progress, problems: HostArray, n_violators: HostArray) -> bool:
@@ -61,7 +62,7 @@ def shrunken(
     duals = iterate.duals.select(problems).rearranged(lambda array: array.take(positions, axis=1))
     gram = restricted(iterate.gram, positions)
     inner = iterate_on(gram, duals._replace(linear=gradient), 0 * problems, beta, is_shrunken=True)
-    tol = np.maximum(0.8 * reachable_gap(iterate, progress), REDUCTION * progress.gap)[problems]
+    tol = np.maximum(GOAL_MARGIN * reachable_gap(iterate, progress), REDUCTION * progress.gap)[problems]
     own = Progress(tol, 0, progress.max_steps, progress.first_gap)
     own.steps, own.effort, own.allowance = (a[problems] for a in (progress.steps, progress.effort, progress.allowance))
     return inner, own
@@ -77,7 +78,7 @@ def absorb(
     length = squared_length(backend, iterate.views[problems], iterate.gram.noise, places, changes)
     iterate.advance(problems, places, inner.beta, Move(positions, *backend.read(changes, length)))
     progress.steps[problems], progress.effort[problems] = own.steps, own.effort
-    progress.may_be_done = True
+    progress.must_read_gap = True
 
 
 def _size(n_violators: float, gram: Gram) -> int:

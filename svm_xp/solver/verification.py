@@ -84,11 +84,12 @@ class Verifier:
         )
         iterate.error, iterate.checked_beta, floor, report = _accounted(backend, problems, *arrays, *facts)
         iterate.squared_path[problems] = 0
-        report = to_host(report)
-        if not report[:, 0].all():
+        table = to_host(report)
+        (is_finite, largest_errors, excess), sampled_floors = table[:, :3].T, table[:, 3:]
+        if not is_finite.all():
             raise overflow_error()
-        self.progress.rounding_floor[problems] = np.sort(report[:, 3:])[:, sampled.size // 2]
-        return floor, report[:, 1], float(report[:, 2].max())
+        self.progress.rounding_floor[problems] = np.sort(sampled_floors)[:, sampled.size // 2]
+        return floor, largest_errors, float(excess.max())
 
     def _is_quick(self, suspects: HostArray, beta: HostArray) -> bool:
         """Whether recomputing them all costs less than doing it in two stages would."""

@@ -67,16 +67,16 @@ class Selector:
         self._last = problems, WorkingSets(*self.iterate.scan(problems, lambda some: self._choose(some, shape, jitter)))
         return self._last[1]
 
-    def survey(self, problems: HostArray, share: float | None = None, count: int = 0, draw: Array = None) -> Survey:
-        """It retains a `share` of `count` variables: free ones of the last round, or given a `draw` any free ones."""
+    def survey(self, problems: HostArray, share: float | None = None, count: int = 0, jitter: Array = None) -> Survey:
+        """It retains a `share` of `count` variables: free ones of the last round, or given a `jitter` any free ones."""
         last, n_retained = None, None if share is None else int(share * count)
-        if self._last is not None and draw is None:
+        if self._last is not None and jitter is None:
             earlier, sets = self._last
             last = LastRound(np.searchsorted(earlier, problems), sets.positions, sets.is_new)
         if n_retained is not None:  # A multiple of 4, so that they can be shared equally among the sides.
             n_retained = min(n_retained, last.positions.shape[1] if last else count) // 4 * 4
         everyone, n_groups = self.iterate.all_variables, self.iterate.n_groups
-        return survey(self.backend, problems, everyone, last, n_retained, draw, n_groups=n_groups)
+        return survey(self.backend, problems, everyone, last, n_retained, jitter, n_groups=n_groups)
 
     def _everything(self, problems: HostArray) -> WorkingSets:
         backend = self.backend
@@ -84,7 +84,7 @@ class Selector:
             backend, problems, self.iterate.all_variables, n_groups=self.iterate.n_groups
         )
         positions = self.xp.broadcast_to(backend.array(np.arange(self.n_variables)), variables.beta.shape)
-        # Nothing reads `is_new` or the counts of a whole problem, so any array stands in for them.
+        # `is_new` and the counts steer only the choice of sets, so here any array stands in for them.
         return WorkingSets(positions, positions, *variables, gap, gap, gap)
 
     def _choose(self, problems: HostArray, shape: Shape, jitter: Array) -> WorkingSets:
@@ -97,11 +97,11 @@ class Selector:
         else:
             survey = self.survey(problems, FREE_SHARE, count, jitter if shape.n_sets > 1 else None)
             retained = survey.retained
-        sizes = count // len(survey.violations), round(DRAW_BELOW_SHARE * count) if retained else 0
+        per_side, draw_below = count // len(survey.violations), round(DRAW_BELOW_SHARE * count) if retained else 0
         # Before the first round, a few without priority stand in, so that one compiled form serves all rounds.
         retained = retained or Retained(backend.array(np.arange(4)[None]), backend.zeros((1, 4)))
         everyone, own = self.iterate.all_variables, (survey.violations, survey.tops, retained)
-        positions, is_new, chosen = _gather(backend, problems, everyone, *own, jitter, *sizes)
+        positions, is_new, chosen = _gather(backend, problems, everyone, *own, jitter, per_side, draw_below)
         return WorkingSets(positions, is_new, *chosen, survey.gap, survey.n_violators, survey.n_free)
 
     def _centres(self, problems: HostArray, survey: Survey) -> Points:

@@ -17,11 +17,12 @@ from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_info
 
 import svm_xp
+from svm_xp.backends import costs
 from svm_xp.backends.numba.backend import CompiledCpuBackend
 from tests import oracle
 from tests.data import blobs
 
-X, y = blobs(4000, 3)
+X, y = blobs(4400, 3)
 
 
 def fit_and_decide(_=None):
@@ -82,7 +83,8 @@ def test_concurrent_calls_give_the_same_bits():
 @pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
-def test_workers_give_the_same_bits(method):
+def test_workers_give_the_same_bits(method, monkeypatch):
+    monkeypatch.setattr(CompiledCpuBackend, "costs", costs.NUMBA)  # As in a new process.
     expected = fit_and_decide()
     with multiprocessing.get_context(method).Pool(1) as pool:
         assert_array_equal(pool.apply(fit_and_decide), expected)
