@@ -10,6 +10,7 @@ from svm_xp.runtime.spans import spans
 
 # From this relative cost of an entry on, mirroring one is much cheaper than computing it again.
 MIRROR_COST = 6.7
+LEAST_TILE_SIDE = 256  # Each tile copies its points, which a thinner one does not repay.
 
 
 def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> Array:
@@ -42,8 +43,8 @@ def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> A
 
     worth_sharing = height * width * kernel.entry_nanoseconds > 2 * backend.costs.least_work
     threads_each = -(-backend.n_threads // count) if worth_sharing else 1
-    # Of a mirrored tile. Each tile copies its points, which a thin one does not repay.
-    side = min(max(height // math.isqrt(8 * threads_each) + 1, 256), math.isqrt(backend.tile_entries))
+    # Of a mirrored tile.
+    side = min(max(height // math.isqrt(8 * threads_each) + 1, LEAST_TILE_SIDE), math.isqrt(backend.tile_entries))
     # Threads queue for the GIL after every call, so a block of cheap entries is cut only if it is far too large.
     uncut = backend.tile_entries * (1 if kernel.relative_cost > MIRROR_COST else 2)
     if kernel.stacked_width and per_block <= uncut and threads_each == 1:

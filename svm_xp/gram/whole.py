@@ -1,7 +1,7 @@
 """The Gram operator for problems so small that each is its own working set."""
 
 from svm_xp.backends import Array, HostArray
-from svm_xp.gram.blocks import build_blocks
+from svm_xp.gram.blocks import LEAST_TILE_SIDE, build_blocks
 from svm_xp.gram.index_map import IndexMap
 from svm_xp.gram.operator import Gram
 from svm_xp.gram.plan import Plan
@@ -22,8 +22,12 @@ class WholeGram(Gram):
 
     def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
         super().__init__(source, embedding, index, budget, plan)
-        rows = self.backend.array(index.range_rows)
-        self._own_blocks = self._cross_blocks = build_blocks(self.kernel, self.points, rows, rows)
+        if len(index.range_rows) == 1 and index.width <= LEAST_TILE_SIDE:  # One tile, whose points need no copy.
+            self._own_blocks = self.kernel.entries(self.points, self.points)[None, ...]
+        else:
+            rows = self.backend.array(index.range_rows)
+            self._own_blocks = build_blocks(self.kernel, self.points, rows, rows)
+        self._cross_blocks = self._own_blocks
         if index.ranges.shape[1] > index.copies:
             left, right = (self.backend.array(index.range_rows[side]) for side in index.ranges.T)
             self._cross_blocks = build_blocks(self.kernel, self.points, left, right)

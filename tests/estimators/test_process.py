@@ -130,11 +130,12 @@ def test_prediction_works_in_constant_memory():
 
 @pytest.mark.cpu_only
 def test_asking_for_a_missing_gpu_says_how_to_get_one(monkeypatch):
+    model = svm_xp.SVC().fit(X, y)
+    expected = model.predict(X)  # First, since array-api-compat meets a new type by looking into `sys.modules`.
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(RuntimeError, match="pip install"):
         svm_xp.SVC(device="cuda").fit(X, y)
-    model = svm_xp.SVC().fit(X, y)
-    assert_array_equal(model.predict(X), model.set_params(device="cuda").predict(X))
+    assert_array_equal(model.set_params(device="cuda").predict(X), expected)
 
 
 SMALL_FIT = "import svm_xp; assert svm_xp.SVC().fit([[0], [1]], [0, 1]).predict([[1]]) == 1"
