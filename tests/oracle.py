@@ -51,7 +51,8 @@ def kernel_matrix(model, A, B, gamma):
 def numeric_gamma(model, X, weights):
     if model.gamma == "scale":
         unit = np.abs(X).max() or 1.0  # Squares must not overflow.
-        deviations = (X - np.average(X.mean(axis=1), weights=weights)) / unit
+        shifted = X - X[0, 0]  # Far from zero, the mean itself would be rounded.
+        deviations = (shifted - np.average(shifted.mean(axis=1), weights=weights)) / unit
         if model.kernel == "laplacian" and np.ptp(X):
             return 1 / np.average(np.abs(deviations).sum(axis=1), weights=weights) / unit
         if model.kernel == "chi2" and np.ptp(X):

@@ -81,9 +81,10 @@ def full_matrix_if_due(gram: Gram, n_violators: int) -> Gram:
     n_rows = len(gram.points)
     if not (isinstance(gram, CachedGram) and gram.kernel.relative_cost > ALWAYS_CACHE_COST):
         return gram
-    # At the start all variables violate, so their number says something only once some rows have changed.
-    is_telling = len(gram.index.starts) == 2 and gram.requested_share >= 0.05
-    if not is_telling or gram.plan.cache_rows < n_rows or n_violators < n_rows / 2:
+    if len(gram.index.starts) > 2 or gram.plan.cache_rows < n_rows or n_violators < n_rows / 2:
+        return gram
+    # At the start all variables violate, which says nothing. And late on, most of the rows are in the cache already.
+    if not 0.05 <= gram.requested_share < 0.75:
         return gram
     gram.free_memory()
     plan = matrix_plan(gram.plan, gram.backend.costs)
