@@ -31,7 +31,7 @@ HEURISTICS = {
     "No threads for tiny fits": ("tiny-svr", {"svm_xp.estimators.fitting.TINY_WORK": 0}),
     "Shrinking": ("ijcnn1", {"svm_xp.solver.shrinking.is_due": lambda *_: False}),
     "A start from a sample": ("covtype-oneclass", {"svm_xp.solver.start.SAMPLE_STRIDE": 10**6}),
-    "The whole matrix in mid-fit": (
+    "The full matrix in mid-fit": (
         "500 features",
         {"svm_xp.solver.iterate.full_matrix_if_due": lambda gram, _: gram},
     ),
