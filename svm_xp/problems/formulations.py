@@ -43,6 +43,10 @@ class Formulation(ABC):
         """A guess at the optimum from an earlier model's coefficients. It need not be feasible."""
         return coefficients
 
+    def unit(self, targets: HostArray, weights: HostArray, tol: float) -> float:
+        """The unit in which `tol` is measured. Labels are 1 and -1, so for them it is 1."""
+        return 1.0
+
     def intercepts(self, duals: Duals, solution: Solution) -> HostArray:
         return solution.biases.sum(axis=1) / solution.biases.shape[1]
 

@@ -14,7 +14,7 @@ from svm_xp.kernels.places import order_by_place, skippable_share
 from svm_xp.kernels.samples import take_samples
 from svm_xp.kernels.supplied import CallableKernel
 from svm_xp.problems.columns import plan_column_groups
-from svm_xp.problems.formulations import LARGEST_BOUND, Formulation, Regression
+from svm_xp.problems.formulations import LARGEST_BOUND, Formulation
 from svm_xp.problems.groups import BYTES_PER_VARIABLE, ProblemGroup, max_variables, plan_groups
 from svm_xp.problems.linear import with_weight_vectors
 from svm_xp.problems.machines import Batch, Machines, Solved
@@ -96,8 +96,6 @@ class Trainer:
 
     def target_units(self, columns: HostArray, tol: float) -> HostArray:
         """What `tol` is multiplied by: less than 1 for regression on targets so small that it would hide them."""
-        if not isinstance(self.kind, Regression):
-            return np.ones(len(columns))
         targets, weightings = self.set.targets, self.merged_weightings
         units = {c: self.kind.unit(targets[c], weightings[:, c].max(axis=0), tol) for c in set(columns.tolist())}
         return np.array([units[column] for column in columns.tolist()])
@@ -198,7 +196,7 @@ class Trainer:
     def model(self, machines: Machines, formulation: Formulation, weights: HostArray, *, with_vectors: bool) -> Model:
         """The model in the caller's rows, of which `weights` were those solved for."""
         scheme = self.data.scheme
-        for column in [] if weights.all() else np.flatnonzero(weights.min(axis=1) == 0).tolist():
+        for column in (weights.min(axis=1) == 0).nonzero()[0].tolist():
             absent = np.bincount(self.labels[column], weights[column], scheme.columns[column].n_classes) == 0
             if absent.any():
                 machines.rule_out(column, absent)
