@@ -55,7 +55,7 @@ def test_submatrix(library, dtype, stored, order):
     backend, rng = library.backend, np.random.default_rng(0)
     matrix, rows, columns = rng.normal(size=(30, 50)).astype(stored, order), [3, 29, 3, 0], rng.integers(50, size=70)
     out = upload(backend, np.zeros((4, 70)), dtype)
-    backend.submatrix_into(library.array(matrix), np.array(rows), columns, out)
+    backend.submatrix_into(backend.array(matrix), np.array(rows), columns, out)
     assert np.array_equal(to_host(out), matrix[np.ix_(rows, columns)].astype(dtype))
 
 

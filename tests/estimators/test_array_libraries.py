@@ -45,7 +45,11 @@ def test_each_argument_of_a_search(library, case):
         return model.fit(array(X), array(y), sample_weight=array(WEIGHTS), groups=array(ROWS % 3))
 
     found, expected = search(library.array), search(np.asarray)
-    assert library.holds(found.Cs) and found.cv_results_["params"] == expected.cv_results_["params"]
+    assert library.holds(found.Cs)
+    # The default gamma comes from a variance, which each library sums in its own order.
+    for cell, same in zip(found.cv_results_["params"], expected.cv_results_["params"], strict=True):
+        gamma = same["gamma"]
+        assert cell == same | {"gamma": gamma if gamma == "scale" else pytest.approx(gamma, rel=1e-15, abs=0)}
     assert_allclose(found.cv_results_["mean_test_score"], expected.cv_results_["mean_test_score"], atol=1e-4)
     scored = map(library.array, (X, y, WEIGHTS))
     assert found.score(*scored) == pytest.approx(expected.score(X, y, WEIGHTS), abs=1e-4)
