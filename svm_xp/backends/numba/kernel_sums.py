@@ -14,7 +14,7 @@ from svm_xp.backends.numba.elementwise import LOG_2, exp2, raise_to
 from svm_xp.backends.numba.vectors import NARROW_VECTOR_BYTES, add_scaled, aligned_zeros, store
 from svm_xp.backends.numba.vectors import load_narrow as load
 
-CHUNK, LEAF = 32, 256  # Sources and targets that share a bounding box.
+CHUNK, LEAF = 64, 256  # Sources and targets that share a bounding box.
 
 
 class Rows(NamedTuple):
@@ -169,15 +169,17 @@ def _fill_tile(
 ) -> None:
     starts, places, values = packed
     for number in range(pairs.size):
+        pair = np.uint64(pairs[number])
         first = second = load(panel, (n_columns + 1) * width)
-        for at in range(np.uint64(starts[pairs[number]]), np.uint64(starts[pairs[number] + 1])):
+        for at in range(np.uint64(starts[pair]), np.uint64(starts[pair + np.uint64(1)])):
             column = load(panel, places[at])
             first, second = add_scaled(first, values[at, 0], column), add_scaled(second, values[at, 1], column)
-        if degree < 0:
-            first, second = exp2(first, False), exp2(second, False)
         store(tile, 2 * number * width, first)
         store(tile, (2 * number + 1) * width, second)
-    if degree >= 0:
+    if degree < 0:  # In a pass of its own, since it needs all the registers.
+        for row in range(2 * pairs.size):
+            store(tile, row * width, exp2(load(tile, row * width), False))
+    else:
         raise_to(tile[: 2 * pairs.size * width], degree, scratch)
 
 
