@@ -131,7 +131,11 @@ class Predictor:
                 raise overflow_error()
             return result if stays else on_host[0]
 
-        results = backend.map(evaluate_part, self._row_tiles(count_samples(X) if rows is None else len(rows)))
+        parts = self._row_tiles(count_samples(X) if rows is None else len(rows))
+        # A callable gets the threads itself, for BLAS.
+        results = (
+            [*map(evaluate_part, parts)] if callable(self.model.kernel.name) else backend.map(evaluate_part, parts)
+        )
         return to.array(results[0] if len(results) == 1 else (backend.xp if stays else np).concat(results))
 
     def winners(self, X: Any) -> HostArray:
@@ -202,5 +206,4 @@ class Predictor:
         if self.kernel is None:
             return spans(n_rows, tile // 4 // width)
         worth_sharing = n_rows * len(self._rows) * self.kernel.entry_nanoseconds > 2 * self.backend.costs.least_work
-        worth_sharing &= not callable(self.model.kernel.name)  # It gets the threads itself.
         return spans(n_rows, min(tile // width, tile // 256), self.backend.n_threads if worth_sharing else 1)
