@@ -150,25 +150,29 @@ class ClusterGram(Gram):
             yield Parcel(own_rows, own_weights * is_listed, carried), pieces
 
     def product(self, views: HostArray, positions: HostArray, changes: HostArray) -> Array:
-        return self._sums(views, positions, changes, [None] * len(self.shards))
+        return self._sums(views, positions, changes, [None] * len(self.shards), 0.0)
 
     def exact_products(
-        self, views: HostArray, beta: HostArray, chosen: HostArray
+        self, views: HostArray, beta: HostArray, chosen: HostArray, negligible: float = 0.0
     ) -> tuple[HostArray, HostArray, Array]:
         problems, positions = np.nonzero(chosen)
         slots = np.zeros((len(views), self.layout.position_of_slot.shape[1]), bool)
         slots[problems, self.layout.slot_of_position[views[problems], positions]] = True
         everywhere = np.broadcast_to(np.arange(self.n_variables), beta.shape)
         sums = self._sums(
-            views, everywhere, beta * chosen.any(axis=1, keepdims=True), np.hsplit(slots, len(self.shards))
+            views, everywhere, beta * chosen.any(axis=1, keepdims=True), np.hsplit(slots, len(self.shards)), negligible
         )
         return problems, positions, sums[problems, positions]
 
-    def _sums(self, views: HostArray, positions: HostArray, weights: HostArray, chosen: list[Any]) -> HostArray:
+    def _sums(
+        self, views: HostArray, positions: HostArray, weights: HostArray, chosen: list[Any], negligible: float
+    ) -> HostArray:
         totals: list[Future] = []
         for parcel, pieces in self.parcels(views, positions, weights):
             earlier = totals or [0.0] * len(self.shards)
-            totals = self.each(shard.plus_product, self.shards, earlier, chosen, shared=(views, parcel, pieces))
+            totals = self.each(
+                shard.plus_product, self.shards, earlier, chosen, shared=(negligible, views, parcel, pieces)
+            )
         return self.collected(views, totals) if totals else np.zeros((len(views), self.n_variables))
 
     def precise_points(self, rows: HostArray) -> Points:

@@ -161,7 +161,13 @@ def summary(shard: Shard) -> Summary:
 
 
 def plus_product(
-    shard: Shard, total: Array, chosen: HostArray | None, views: HostArray, parcel: Parcel, pieces: Sequence[Any]
+    shard: Shard,
+    total: Array,
+    chosen: HostArray | None,
+    negligible: float,
+    views: HostArray,
+    parcel: Parcel,
+    pieces: Sequence[Any],
 ) -> HostArray:
     """`total` plus the parcel's sums at the shard's variables, or exactly at the `chosen` ones."""
     with shard.running() as gram:
@@ -169,6 +175,8 @@ def plus_product(
             return total + to_host(gram.sums(views, shard.terms(parcel, pieces)))
         total = total + np.zeros(chosen.shape)
         if chosen.any():
-            problems, positions, sums = gram.exact_sums(views, shard.terms(parcel, pieces, exact=True), chosen)
+            problems, positions, sums = gram.exact_sums(
+                views, shard.terms(parcel, pieces, exact=True), chosen, negligible
+            )
             total[problems, positions] += to_host(sums)
         return total

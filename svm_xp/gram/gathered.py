@@ -61,11 +61,11 @@ class GatheredGram(Gram):
         return row_dots(self.backend, others, changes, sums.reshape(-1, size)).reshape(n_sets, n_sets)
 
     def exact_products(
-        self, views: HostArray, beta: HostArray, chosen: HostArray
+        self, views: HostArray, beta: HostArray, chosen: HostArray, negligible: float = 0.0
     ) -> tuple[HostArray, HostArray, Array]:
         backend, kernel = self.backend, self.kernel
         if not isinstance(kernel, FeatureKernel):  # A supplied matrix may be a little asymmetric, and its rows count.
-            return super().exact_products(views, beta, chosen)
+            return super().exact_products(views, beta, chosen, negligible)
         involved = np.flatnonzero(chosen.any(axis=1))
         rows, beta, chosen = self.index.rows[views[involved]], beta[involved], chosen[involved]
         (positions, is_listed), (support, has_weight) = listed(chosen), listed(beta != 0)

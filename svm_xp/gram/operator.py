@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from svm_xp.backends import Array, Backend, HostArray, fusable, to_host
+from svm_xp.backends.portable.smo import LazyBlocks
 from svm_xp.gram.blocks import build_blocks
 from svm_xp.gram.index_map import IndexMap, sum_by_row
 from svm_xp.gram.plan import BLOCK_SHARE, Plan, bytes_of_row
@@ -85,43 +86,50 @@ class Gram(ABC):
         rows = at_positions(self.backend, views, self._device_rows, positions)
         return build_blocks(self.kernel, self.points, rows, rows)
 
+    def lazy_blocks(self, views: HostArray, positions: Array) -> Array | LazyBlocks:
+        """`blocks`, or just their points if SMO can compute the rows that it needs as quickly."""
+        return self.blocks(views, positions)
+
     @abstractmethod
     def product(self, views: HostArray, positions: Array, changes: Array) -> Array:
         """`K[:, positions[p]] @ changes[p]` for each problem: `(problems, n_variables)`."""
 
     def exact_products(
-        self, views: HostArray, beta: HostArray, chosen: HostArray
+        self, views: HostArray, beta: HostArray, chosen: HostArray, negligible: float = 0.0
     ) -> tuple[HostArray, HostArray, Array]:
-        """`K @ beta` in full precision and with no entry left out, at least where `chosen`, a mask of `beta`.
+        """`K @ beta` in full precision, at least where `chosen`, a mask of `beta`. Entries under `negligible` may be 0.
 
         Return problems, positions and sums.
         """
-        return self.exact_sums(views, Terms(self.index.rows[views], beta, self.precise_points), chosen)
+        return self.exact_sums(views, Terms(self.index.rows[views], beta, self.precise_points), chosen, negligible)
 
-    def exact_sums(self, views: HostArray, terms: Terms, chosen: HostArray) -> tuple[HostArray, HostArray, Array]:
+    def exact_sums(
+        self, views: HostArray, terms: Terms, chosen: HostArray, negligible: float
+    ) -> tuple[HostArray, HostArray, Array]:
         """`exact_products` for any terms, whose points are in full precision."""
         involved = chosen.any(axis=1)
 
         def of_view(view: int) -> HostArray:
             problems = np.flatnonzero(involved & (views == view))  # They share the kernel's entries.
             positions = np.flatnonzero(chosen[problems].any(axis=0))
-            sums = self._exact_sums_at(self.index.rows[view, positions], terms.of(problems))
+            sums = self._exact_sums_at(self.index.rows[view, positions], terms.of(problems), negligible)
             return np.stack(np.broadcast_arrays(problems[:, None], positions, sums)).reshape(3, -1)
 
         problems, positions, sums = np.hstack(self.backend.map(of_view, np.unique(views[involved]).tolist()))
         return problems.astype(np.int64), positions.astype(np.int64), self.backend.array(sums)
 
-    def _exact_sums_at(self, rows: HostArray, terms: Terms) -> HostArray:
+    def _exact_sums_at(self, rows: HostArray, terms: Terms, negligible: float) -> HostArray:
         targets, target_of = np.unique(rows, return_inverse=True)
         sources, weights = sum_by_row(terms.rows, terms.weights)
         if not sources.size:
             return np.zeros((len(weights), len(rows)))
-        mixed = mixed_order(len(sources))
-        vectors, weights = terms.points_of(sources[mixed]), self.backend.array(weights[:, mixed])
+        # Skipping needs the sources by place. It is allowed a larger error than that order can cause.
+        order = np.arange(len(sources)) if negligible > 100 * self.backend.eps else mixed_order(len(sources))
+        vectors, weights = terms.points_of(sources[order]), self.backend.array(weights[:, order])
         # Precise points are copies, so only a few tiles' worth is made at a time.
         parts = spans(len(targets), 4 * self.backend.tile_entries // max(1, self.kernel.stacked_width))
-        sums = [to_host(self.kernel.sums(self.precise_points(targets[part]), vectors, weights)) for part in parts]
-        return np.concatenate(sums, axis=1)[:, target_of]
+        sums = [self.kernel.sums(self.precise_points(targets[part]), vectors, weights, negligible) for part in parts]
+        return np.concatenate(self.backend.read(*sums), axis=1)[:, target_of]
 
     def points_at(self, positions: Array) -> Points:
         """In the only view."""

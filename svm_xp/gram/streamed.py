@@ -6,9 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from svm_xp.backends import Array, HostArray
+from svm_xp.backends.portable.smo import LazyBlocks
 from svm_xp.gram.index_map import sum_by_row
 from svm_xp.gram.operator import Gram, Terms
 from svm_xp.kernels.points import Points
+
+# A lazy row must fill the widest vector. It reads each column of the block's points, so on wider ones BLAS is quicker.
+MIN_LAZY_SIZE, MAX_LAZY_WIDTH = 64, 24
 
 
 class Update(NamedTuple):
@@ -21,6 +25,13 @@ class Update(NamedTuple):
 
 class StreamedGram(Gram):
     """A product goes class range by class range, so that a row meets a range once for all the pairs that need it."""
+
+    def lazy_blocks(self, views: HostArray, positions: HostArray) -> Array | LazyBlocks:
+        formula = self.kernel.fused_formula(self.points)
+        if formula is None or positions.shape[1] < MIN_LAZY_SIZE or self.points.width > MAX_LAZY_WIDTH:
+            return self.blocks(views, positions)
+        points = self.points.take(self.index.rows_at(views, positions).ravel())
+        return LazyBlocks(points.packed, {"exp": None, "pow": formula.degree, None: 1}[formula.function])
 
     def product(self, views: HostArray, positions: HostArray, changes: HostArray) -> Array:
         return self.sums(views, Terms(self.index.rows_at(views, positions), changes, self.points.take))

@@ -135,6 +135,10 @@ class Kernel(ABC):
         """Whether `sums` on these points is at least as quick as reading stored entries would be."""
         return False
 
+    def fused_formula(self, points: Points) -> Formula | None:
+        """The kernel among these points, if the backend's fused loops can compute it."""
+        return None
+
 
 class FeatureKernel(Kernel):
     """A built-in kernel: a function of the points `z = scale * (x - origin)`."""
@@ -172,6 +176,9 @@ class FeatureKernel(Kernel):
         if backend.gatherer and is_thin and self._suits_gatherer(formula):
             return backend.gatherer.sums(formula, Chosen(sources.packed), Chosen(targets.packed), weights)
         return self.tiled_sums(targets, sources, weights)
+
+    def fused_formula(self, points: Points) -> Formula | None:
+        return self.formula(points, points) if self._is_narrow() and self.needs_no_entries(points) else None
 
     @property
     def gains_from_integers(self) -> bool:

@@ -18,8 +18,10 @@ from svm_xp.solver.progress import Progress
 
 LIKELY_ERROR = 0.25  # What float32 usually makes, as a share of the modelled error.
 ACCEPTED_BOUND = 0.35  # As a share of tol: one at each end of the gap leaves it under 2 * tol.
+SKIPPED_BOUND = 0.03  # As a share of tol: what the entries that recomputing leaves out may add up to.
 SAMPLED_PROBLEMS, SAMPLED_VARIABLES = 2, 32
-ENOUGH_TO_TRUST = 256  # With this many errors seen, they may also lower the safety factor.
+ENOUGH_TO_TRUST = 256  # With this many errors seen, they may also lower the safety factor ...
+LEAST_SAFETY = 0.5  # ... as far as this.
 
 
 def reachable_gap(iterate: Iterate, progress: Progress) -> HostArray:
@@ -40,7 +42,7 @@ class Verifier:
 
     @property
     def safety(self) -> float:
-        return SAFETY * max(self.worst_error, 1 / 8 if self.has_enough_samples else 1)
+        return max(SAFETY * self.worst_error, LEAST_SAFETY if self.has_enough_samples else SAFETY)
 
     def verify(self, problems: HostArray, *, recompute: bool) -> None:
         """Settle each problem's gap and `worst_gap`."""
@@ -111,11 +113,15 @@ class Verifier:
     def _recompute(self, problems: HostArray, beta: HostArray, chosen: HostArray, floor: Array) -> None:
         """Make the `chosen` entries of the gradient exact, and learn from the errors that they had."""
         iterate, backend = self.iterate, self.backend
-        rows, positions, sums = iterate.gram.exact_products(iterate.views[problems], beta, chosen)
+        # Far tiles are skipped here too, but only so small that all of them together could not matter.
+        weight = float(np.abs(beta).sum(axis=1).max()) / LEAST_SAFETY
+        allowed = SKIPPED_BOUND * float(self.progress.tol[problems].min()) / self.safety
+        negligible = min(iterate.gram.rounding.negligible, allowed / weight if weight else 0.0)
+        rows, positions, sums = iterate.gram.exact_products(iterate.views[problems], beta, chosen, negligible)
         places = np.stack([problems[rows], rows, positions], axis=1)
         linear = iterate.duals.linear[problems[rows], positions]
         iterate.gradient, iterate.error, found = _corrected(
-            backend, places, linear, sums, iterate.gradient, iterate.error, floor
+            backend, places, linear, sums, iterate.gradient, iterate.error, floor, negligible * weight
         )
         self.worst_error = max(self.worst_error, float(to_host(found).max()))
         self.has_enough_samples |= bool(np.count_nonzero(chosen) >= ENOUGH_TO_TRUST)
@@ -145,7 +151,7 @@ def _accounted(
     # An entry has the same error in each small step of a long move, so the longer of the two lengths counts.
     l2 = xp.sqrt(xp.maximum(xp.vecdot(weighted, weighted), backend.array(squared_path)))
     # Noise is at least size, so it stands in for that. Skipped entries err by at most the moves of one sign,
-    # which is half of `one_sided`, and the safety factor is never under a half.
+    # which is half of `one_sided`, as `LEAST_SAFETY` requires.
     one_sided = xp.sum(xp.abs(move), axis=1) + xp.abs(xp.sum(move, axis=1))
     norms = l2, xp.sum(xp.abs(weighted), axis=1), one_sided
     error = error + rounding.error(noise, noise, *(norm[:, None] for norm in norms))
@@ -183,7 +189,14 @@ def _suspects(
 
 @fusable
 def _corrected(
-    backend: Backend, places: HostArray, linear: HostArray, sums: Array, gradient: Array, error: Array, floor: Array
+    backend: Backend,
+    places: HostArray,
+    linear: HostArray,
+    sums: Array,
+    gradient: Array,
+    error: Array,
+    floor: Array,
+    skipped: float,
 ) -> tuple[Array, Array, Array]:
     """Put exact entries in place. Return the gradient and errors, and each error found as a multiple of its model."""
     xp, places = backend.xp, backend.array(places)
@@ -192,7 +205,7 @@ def _corrected(
     found = xp.abs(exact - backend.pick(gradient, problems, positions))
     found = xp.where(modelled > 0, (found - SAFETY * backend.pick(floor, rows, positions)) / modelled, 0.0)
     gradient = backend.put(gradient, problems, positions, exact)
-    return gradient, backend.put(error, problems, positions, xp.zeros_like(exact)), found
+    return gradient, backend.put(error, problems, positions, xp.zeros_like(exact) + skipped), found
 
 
 @fusable

@@ -1,5 +1,8 @@
 """Each backend's primitives, compiled or portable, against plain NumPy."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -11,6 +14,7 @@ from sklearn.metrics.pairwise import additive_chi2_kernel
 
 from svm_xp.backends import SparseRows, to_host
 from svm_xp.backends.formula import Distance
+from svm_xp.backends.numba.backend import CompiledCpuBackend
 from svm_xp.backends.portable import smo, smo_rules
 from tests.data import random_blocks
 
@@ -162,6 +166,36 @@ def test_momentum_solves_an_ill_conditioned_block_in_far_fewer_steps(library, mo
     assert_feasible(blocks, beta, atol=1e-11)
 
 
+def all_bits_set(shape, dtype):
+    return np.full(shape, -1, f"i{np.dtype(dtype).itemsize}").view(dtype)
+
+
+def packed(backend, form, z, offsets, rows, dtype):
+    if form == "dense":
+        return upload(backend, np.c_[z, offsets, np.ones(len(z))][rows], dtype)
+    matrix = sp.csr_array(z.astype(dtype))
+    matrix.indptr = matrix.indptr.astype(np.int64)
+    return SparseRows(matrix, offsets.astype(dtype), rows)
+
+
+@pytest.mark.parametrize("degree", [None, 0, 1, 3])
+@pytest.mark.parametrize("form", ["dense", "sparse"])
+@given(rngs, st.sampled_from([64, 72, 203]), st.sampled_from([1, 2]))
+def test_pair_steps_on_lazy_rows_reach_the_optimum_of_stored_ones(dtype, form, degree, rng, size, n_groups):
+    backend, z = CompiledCpuBackend(), rng.normal(size=(3, size, 5)) * (rng.random((3, size, 5)) < 0.5) / 2
+    offsets = -0.5 * np.vecdot(z, z) if degree is None else np.full((3, size), 0.25)
+    products = z @ z.mT + offsets[:, :, None] + offsets[:, None, :]
+    gram = np.exp(products) if degree is None else products**degree
+    blocks = random_blocks(3, size, dtype, n_groups, C=10)._replace(gram=gram.astype(dtype))
+    points = packed(backend, form, z.reshape(-1, 5), offsets.ravel(), np.arange(3 * size), dtype)
+    expected, _ = backend.smo(blocks)
+    spoilt = SimpleNamespace(**vars(np) | {"empty": all_bits_set})  # NaN, so that a row read too early shows.
+    with mock.patch("svm_xp.backends.numba.backend.np", spoilt):
+        beta, _ = backend.smo(blocks._replace(gram=smo.LazyBlocks(points, degree)))
+    assert_allclose(objective_gain(blocks, beta), objective_gain(blocks, expected), rtol=1e-4)
+    assert_feasible(blocks, beta, atol=1e-10)
+
+
 @pytest.mark.parametrize("degree", [None, 3])
 @pytest.mark.parametrize("form", ["dense", "sparse"])
 @given(rngs, sizes, sizes, st.sampled_from([0, 1e-7]))
@@ -176,12 +210,6 @@ def test_fused_sums(library, dtype, form, degree, rng, n_sources, n_targets, neg
     products = z[sources] @ z[targets].T + offsets[sources, None] + offsets[targets]
     expected = weights @ (np.exp(products) if degree is None else products**degree)
 
-    def packed(rows):
-        if form == "dense":
-            return upload(backend, np.c_[z, offsets, np.ones(600)][rows], dtype)
-        matrix = sp.csr_array(z.astype(dtype))
-        matrix.indptr = matrix.indptr.astype(np.int64)
-        return SparseRows(matrix, offsets.astype(dtype), rows)
-
-    found = to_host(backend.fused_sums(packed(targets), packed(sources), backend.array(weights), degree, negligible))
+    sides = (packed(backend, form, z, offsets, rows, dtype) for rows in (targets, sources))
+    found = to_host(backend.fused_sums(*sides, backend.array(weights), degree, negligible))
     assert_allclose(found, expected, rtol=0, atol=n_sources**0.5 * (200 * np.finfo(dtype).eps + 3 * negligible))

@@ -5,9 +5,11 @@ import sys
 import threading
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
+import svm_xp
 from svm_xp.backends import backend_of
 from svm_xp.runtime import blas, memory, threads
 from svm_xp.runtime.budget import Budget
@@ -26,6 +28,19 @@ def test_the_team_follows_blas_and_gives_it_back(limit):
         with CPU.running(None), CPU.running(None):
             assert (CPU.n_threads, blas_threads()) == (min(limit, n_cores()), 1)
         assert blas_threads() == limit
+
+
+def test_a_callable_kernel_has_the_blas_threads_in_a_long_prediction():
+    def kernel(A, B):
+        seen.append(blas_threads())
+        return A @ B.T
+
+    seen, X = [], np.random.default_rng(0).normal(size=(3000, 1000))
+    with threadpool_limits(2):
+        model = svm_xp.SVC(kernel=kernel).fit(X[:200], X[:200, 0] > 0)
+        seen.clear()
+        model.predict(X)
+    assert len(seen) > 1 and set(seen) == {min(2, n_cores())}
 
 
 def test_an_error_in_one_item_stops_the_rest_and_the_threads():

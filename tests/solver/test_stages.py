@@ -191,10 +191,11 @@ def test_fits_and_predictions_that_skip_far_tiles_are_true(name, n_classes):
 
 
 @pytest.mark.cpu_only
-def test_skipped_entries_of_one_sign_are_within_the_error_bounds():
-    """Heavy rows of one class lie just beyond the distance at which entries are left out."""
+@pytest.mark.parametrize("distance, recompute, least_error", [(5.54, False, 0.05), (8, True, 5e-9)])
+def test_skipped_entries_of_one_sign_are_within_the_error_bounds(distance, recompute, least_error):
+    """Heavy rows of one class lie just beyond the distance at which entries are left out, in rounds or the check."""
     backend, rng = backend_of(None), np.random.default_rng(0)
-    X = np.repeat([[0.0], [5.54], [40.0]], 512, axis=0) + 1e-3 * rng.random((1536, 1))
+    X = np.repeat([[0.0], [distance], [40.0]], 512, axis=0) + 1e-3 * rng.random((1536, 1))
     signs, beta = np.repeat([1.0, 1.0, -1.0], 512), np.repeat([[0.0, 1e3, -1e3]], 512, axis=1)
     with backend.running(1):
         duals, gram, limits = set_up(backend, CClassification(C=1e3), X, signs, Plan("streamed", 64))
@@ -203,6 +204,7 @@ def test_skipped_entries_of_one_sign_are_within_the_error_bounds():
         iterate.recompute_gradient(ONE, limits)
         verifier = Verifier(iterate, Progress(np.full(1, 1e-3), 0, 0, 2.0))
         verifier.has_enough_samples = True  # As if the errors seen so far had been small.
-        verifier.verify(ONE, recompute=False)
+        verifier.verify(ONE, recompute=recompute)
     errors = np.abs(iterate.gradient - (signs - beta @ rbf_kernel(X, gamma=0.5)))[0, :512]
-    assert errors.min() > 0.05 and np.all(errors <= verifier.bounds[0, :512])
+    assert errors.min() > least_error and np.all(errors <= verifier.bounds[0, :512])
+    assert not recompute or verifier.bounds[0, :512].max() < 5e-5

@@ -11,7 +11,7 @@ from svm_xp.backends import costs
 from svm_xp.backends.cpu import CpuBackend
 from svm_xp.backends.formula import Distance
 from svm_xp.backends.portable.backend import Array, HostArray
-from svm_xp.backends.portable.smo import Blocks, curvature_floors
+from svm_xp.backends.portable.smo import Blocks, LazyBlocks, curvature_floors
 from svm_xp.backends.sparse_rows import SparseRows
 
 
@@ -106,6 +106,12 @@ class CompiledCpuBackend(CpuBackend):
     def smo(self, blocks: Blocks) -> tuple[Array, Array]:
         gram, gradient, beta, *rest = blocks
         beta, steps = beta.copy(), np.zeros(len(beta), np.int64)
-        eps, tiny = map(gram.dtype.type, curvature_floors(np, gram.dtype))
-        self.loops.smo(gram, gradient.copy(), beta, *rest, eps, tiny, steps)
+        size, dtype, lazy = beta.shape[1], gradient.dtype, None
+        if isinstance(gram, LazyBlocks):
+            points, n_columns = self._as_rows(gram.points)
+            room = np.zeros((n_columns + 2) * size, dtype), np.empty(size, np.int64), np.empty(size, dtype)
+            lazy = self.loops.LazyRows(points, n_columns, -1 if gram.degree is None else gram.degree, *room)
+            gram = np.empty((1, size, size), dtype)
+        eps, tiny = map(dtype.type, curvature_floors(np, dtype))
+        self.loops.smo(gram, lazy, gradient.copy(), beta, *rest, eps, tiny, steps)
         return beta, steps

@@ -57,6 +57,12 @@ def exp2(_: Any, vector: Any, to_zero: Any) -> Any:
 
 
 @helper
+def unit_for(degree: int) -> float:
+    """The factor for products that a negative `degree` sends to `exp2`, since powers of 2 are quicker than of e."""
+    return 1 / LOG_2 if degree < 0 else 1.0
+
+
+@helper
 def raise_to(values: Any, degree: int, squares: Any) -> None:
     """By repeated squaring. `squares` is room for as many values."""
     for index in range(values.size):

@@ -5,27 +5,17 @@ one multiply-add of that vector for each non-zero. For the Gaussian kernel, the 
 sources and a leaf of targets show when all their entries are negligible.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from svm_xp.backends.numba.compiler import helper, loop, summing_helper
-from svm_xp.backends.numba.elementwise import LOG_2, exp2, raise_to
+from svm_xp.backends.numba.elementwise import exp2, raise_to, unit_for
+from svm_xp.backends.numba.rows import Rows, extent, spread
 from svm_xp.backends.numba.vectors import NARROW_VECTOR_BYTES, add_scaled, aligned_zeros, store
 from svm_xp.backends.numba.vectors import load_narrow as load
 
 CHUNK, LEAF = 64, 256  # Sources and targets that share a bounding box.
-
-
-class Rows(NamedTuple):
-    """Rows `rows` of a CSR matrix. With a `stride`, the matrix is dense instead, and `columns` counts 0, 1, ..."""
-
-    values: Any
-    columns: Any
-    starts: Any
-    stride: int
-    offsets: Any
-    rows: Any
 
 
 @loop
@@ -40,9 +30,9 @@ def add_kernel_sums(
     width, n_chunks = NARROW_VECTOR_BYTES // weights.itemsize, -(-n_sources // CHUNK)
     size = n_sources + 1
     for i in range(n_sources):
-        size += _extent(sources, i)[1]
+        size += extent(sources, i)[1]
     packed = np.empty(n_sources + 1, np.uint32), np.empty(size, np.uint32), np.empty((size, 2), dtype)
-    unit = 1 / LOG_2 if degree < 0 else 1.0  # Powers of 2 are quicker than powers of e.
+    unit = unit_for(degree)
     _pack(sources, n_columns, width, unit, packed, np.zeros((n_columns, 2), dtype))
 
     is_used = np.zeros((n_chunks, len(weights)), np.bool_)
@@ -59,8 +49,7 @@ def add_kernel_sums(
     near = np.arange(n_pairs)
     near_starts = np.minimum(np.arange(n_chunks + 1) * (CHUNK // 2), n_pairs)
 
-    # After a row for each column, the panel has one of ones, one of the targets' offsets and one of zeros.
-    panel = aligned_zeros((n_columns + 3) * width, weights)
+    panel = aligned_zeros((n_columns + 3) * width, weights)  # Its last row stays zero.
     panel[n_columns * width : (n_columns + 1) * width] = 1
     tile, scratch = aligned_zeros(CHUNK * width, weights), aligned_zeros(CHUNK * width, weights)
     for leaf in range(0, targets.rows.size, LEAF):
@@ -70,7 +59,7 @@ def add_kernel_sums(
             _list_near_pairs(boxes, far, near, near_starts)
         for first in range(leaf, stop if near_starts[-1] else 0, width):
             count = min(width, stop - first)
-            _spread(targets, first, count, n_columns, width, panel, unit)
+            spread(targets, first, count, n_columns, width, panel, unit)
             for chunk in range(n_chunks):
                 pairs = near[near_starts[chunk] : near_starts[chunk + 1]]
                 if pairs.size:
@@ -79,16 +68,7 @@ def add_kernel_sums(
                         if is_used[chunk, p]:
                             _add_tile(weights[p], pairs, tile, panel, width, scratch, out[p, first : first + count])
             if not targets.stride:
-                _spread(targets, first, count, n_columns, width, panel, 0.0)
-
-
-@helper
-def _extent(side: Rows, i: int) -> tuple[int, int, int]:
-    """Where row `i` starts among the values, how many it has, and where its columns start."""
-    row = side.rows[i]
-    if side.stride:
-        return row * side.stride, side.columns.size, 0
-    return side.starts[row], side.starts[row + 1] - side.starts[row], side.starts[row]
+                spread(targets, first, count, n_columns, width, panel, 0.0)
 
 
 @helper
@@ -101,12 +81,12 @@ def _pack(sources: Rows, n_columns: int, width: int, unit: float, packed: Any, p
         places[size], values[size, 1] = n_columns * width, 0
         for i in both:
             values[size, i - first] = unit * sources.offsets[sources.rows[i]]
-            start, count, first_column = _extent(sources, i)
+            start, count, first_column = extent(sources, i)
             for at in range(count):
                 pair[sources.columns[first_column + at], i - first] = unit * sources.values[start + at]
         size += 1
         for i in both:
-            start, count, first_column = _extent(sources, i)
+            start, count, first_column = extent(sources, i)
             for column in sources.columns[first_column : first_column + count]:
                 places[size], values[size, 0], values[size, 1] = column * width, pair[column, 0], pair[column, 1]
                 size += (pair[column, 0] != 0) | (pair[column, 1] != 0)
@@ -120,7 +100,7 @@ def _bound(side: Rows, begin: int, end: int, box: Any, counts: Any) -> None:
     for column in range(counts.size):
         box[0, column], box[1, column], counts[column] = np.inf, -np.inf, 0
     for i in range(begin, end):
-        start, count, first_column = _extent(side, i)
+        start, count, first_column = extent(side, i)
         for at in range(count):
             # Unsigned indices spare Numba's check for negative ones.
             own, value = np.uint64(side.columns[np.uint64(first_column + at)]), side.values[np.uint64(start + at)]
@@ -150,17 +130,6 @@ def _squared_gap(box: Any, other: Any) -> Any:
         gap = max(max(box[0, column] - other[1, column], other[0, column] - box[1, column]), zero)
         total += gap * gap
     return total
-
-
-@helper
-def _spread(targets: Rows, first: int, count: int, n_columns: int, width: int, panel: Any, unit: float) -> None:
-    """Write these targets into the panel's lanes, with their offsets times `unit`. With 0, wipe them from it."""
-    for lane in range(count):
-        panel[(n_columns + 1) * width + lane] = unit * targets.offsets[targets.rows[first + lane]]
-        start, length, first_column = _extent(targets, first + lane)
-        for at in range(length):
-            place = np.uint64(targets.columns[np.uint64(first_column + at)] * width + lane)
-            panel[place] = targets.values[np.uint64(start + at)] if unit else 0
 
 
 @helper

@@ -2,7 +2,8 @@
 
 from svm_xp.backends.numba.elementwise import exp_in_place, power_in_place, tanimoto_in_place
 from svm_xp.backends.numba.integer_products import COLUMNS, LANES, integer_products_into
-from svm_xp.backends.numba.kernel_sums import Rows, add_kernel_sums
+from svm_xp.backends.numba.kernel_sums import add_kernel_sums
+from svm_xp.backends.numba.lazy_rows import LazyRows
 from svm_xp.backends.numba.products import (
     add_weighted_rows,
     bit_products_into,
@@ -10,6 +11,7 @@ from svm_xp.backends.numba.products import (
     list_products_above,
     submatrix_into,
 )
+from svm_xp.backends.numba.rows import Rows
 from svm_xp.backends.numba.smo import smo
 from svm_xp.backends.numba.sparse import sparse_product_into
 from svm_xp.backends.numba.vectors import BIT_NANOSECONDS
@@ -18,6 +20,7 @@ __all__ = [
     "BIT_NANOSECONDS",
     "COLUMNS",
     "LANES",
+    "LazyRows",
     "Rows",
     "add_kernel_sums",
     "add_weighted_rows",

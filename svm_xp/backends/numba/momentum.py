@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from svm_xp.backends.numba.compiler import helper, like, rules, summing_helper
+from svm_xp.backends.numba.lazy_rows import ensure_row
 
 in_group, momentum, headroom, absorbs = rules.in_group, rules.momentum, rules.headroom, rules.absorbs
 has_gained, restarted, extrapolated, clipped = rules.has_gained, rules.restarted, rules.extrapolated, rules.clipped
@@ -43,7 +44,7 @@ def _restore_sum(group: int, n_groups: int, lower: Any, upper: Any, history: His
 
 
 @helper
-def momentum_step(problem: Any, n_groups: int, history: History, streak: int) -> int:
+def momentum_step(problem: Any, lazy: Any, n_groups: int, history: History, streak: int) -> int:
     """Move `beta` and `gradient` on, and return the new streak."""
     gram, gradient, beta, lower, upper = problem
     _, anchor, anchor_gradient, landing, excess = history
@@ -66,6 +67,7 @@ def momentum_step(problem: Any, n_groups: int, history: History, streak: int) ->
     for i in range(beta.size * lands):
         beta[i] = landing[i]
         if excess[i]:
+            ensure_row(gram, lazy, i)
             weight, row = like(excess[i], rate), gram[i]
             for t in range(beta.size):
                 gradient[t] += weight * row[t]

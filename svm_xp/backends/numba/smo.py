@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from svm_xp.backends.numba.compiler import bits_of, float_of, helper, like, loop, rules
+from svm_xp.backends.numba.lazy_rows import ensure_row, open_block
 from svm_xp.backends.numba.momentum import History, momentum_step
 from svm_xp.backends.portable import smo_rules
 
@@ -81,12 +82,11 @@ def _least_in_low(gradient: Any, low_mask: Any) -> int:
 
 
 @helper
-def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: Any, scratch: Any) -> int:
+def _solve_block(problem: Any, lazy: Any, target: float, max_steps: int, eps: Any, tiny: Any, scratch: Any) -> int:
     gram, gradient, beta, lower, upper = problem
     diagonal, up_mask, low_mask, bases, indices, history = scratch
     n_groups = len(bases)
     for t in range(gradient.size):
-        diagonal[t] = gram[t, t]
         history.start[t], history.anchor[t], history.anchor_gradient[t] = beta[t], beta[t], gradient[t]
     _set_all_masks(beta, lower, upper, up_mask, low_mask)
     for group in range(n_groups):
@@ -94,6 +94,7 @@ def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: An
 
     steps = idle_groups = turn = streak = i = j = 0
     step = like(0, eps)
+    ensure_row(gram, lazy, 0)  # The first pass reads it, to take a step of zero.
     while steps < max_steps and idle_groups < n_groups:
         group, turn = turn & (n_groups - 1), turn + 1
         best_up = _update_and_find_up(gradient, step, gram[i], gram[j], up_mask[group], bases[group], indices)
@@ -104,11 +105,13 @@ def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: An
         idle_groups += 1
         if best_up >= 0:
             i = best_up
+            ensure_row(gram, lazy, i)
             j, gap = _find_partner(i, gradient, gram[i], diagonal, low_mask[group], eps, tiny, indices)
             bases[group] = gradient[i] - gap - gap
             if gap > target:
                 if not gradient[j] + low_mask[group, j] < gradient[i]:  # Every slope is as good as zero.
                     j = _least_in_low(gradient, low_mask[group])
+                ensure_row(gram, lazy, j)
                 slope = np.float64(gradient[i] - gradient[j])
                 newton = slope / curvature(diagonal[i], diagonal[j], gram[i, j], eps, tiny)
                 taken = clipped_step(newton, beta[i], upper[i], beta[j], lower[j])
@@ -116,9 +119,11 @@ def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: An
                 _set_masks(i, group, beta, lower, upper, up_mask, low_mask)
                 _set_masks(j, group, beta, lower, upper, up_mask, low_mask)
                 step, steps, idle_groups = like(taken, eps), steps + 1, 0
+            else:
+                j = i  # Its row is there for the next pass to read.
         if turn % smo_rules.MOMENTUM_PERIOD == 0 and not idle_groups and steps < max_steps:
             _update_and_find_up(gradient, step, gram[i], gram[j], up_mask[group], bases[group], indices)
-            step, streak = like(0, eps), momentum_step(problem, n_groups, history, streak)
+            step, streak = like(0, eps), momentum_step(problem, lazy, n_groups, history, streak)
             _set_all_masks(beta, lower, upper, up_mask, low_mask)
     return steps
 
@@ -126,6 +131,7 @@ def _solve_block(problem: Any, target: float, max_steps: int, eps: Any, tiny: An
 @loop
 def smo(
     gram: Any,
+    lazy: Any,
     gradient: Any,
     beta: Any,
     lower: Any,
@@ -145,6 +151,6 @@ def smo(
         indices[t] = t
     history = History(np.empty(size), np.empty(size), np.empty(size, gram.dtype), np.empty(size), np.empty(size))
     scratch = np.empty(size, gram.dtype), masks[0], masks[1], np.empty(n_groups, gram.dtype), indices, history
-    for p in range(len(gram)):
-        problem = gram[p], gradient[p], beta[p], lower[p], upper[p]
-        steps[p] = _solve_block(problem, target[p], max_steps[p], eps, tiny, scratch)
+    for p in range(len(beta)):
+        problem = gram[open_block(gram, lazy, p, scratch[0])], gradient[p], beta[p], lower[p], upper[p]
+        steps[p] = _solve_block(problem, lazy, target[p], max_steps[p], eps, tiny, scratch)

@@ -7,10 +7,17 @@ import array_api_compat as compat
 from svm_xp.backends.portable import smo_rules
 
 
+class LazyBlocks(NamedTuple):
+    """On a backend with a `fused_shape`, this may stand for the matrices. SMO then computes only the rows it needs."""
+
+    points: Any  # Of one block after the other. Both fields are as for `fused_sums`.
+    degree: int | None
+
+
 class Blocks(NamedTuple):
     """A batch of small duals, each with its whole Gram matrix."""
 
-    gram: Any  # (problems, size, size), float32 or float64
+    gram: Any  # (problems, size, size), float32 or float64, or `LazyBlocks`
     gradient: Any  # (problems, size), in the Gram matrix's type
     beta: Any  # (problems, size)
     lower: Any
