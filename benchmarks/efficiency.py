@@ -1,6 +1,6 @@
 """How close a fit comes to the least work it must do, where its time goes, and how well it uses threads.
 
-`python -m benchmarks.efficiency NAMES` takes workloads and corners.
+`python -m benchmarks.efficiency NAMES` takes workloads, corners and searches.
 """
 
 import sys
@@ -12,10 +12,13 @@ from unittest import mock
 
 import numpy as np
 from scipy import sparse
+from sklearn.base import clone
 
 from benchmarks.heuristics import problem
-from benchmarks.measure import best_seconds, prepare
+from benchmarks.measure import PREDICTED_ROWS, best_seconds, prepare
+from benchmarks.workloads import SEARCHES
 from svm_xp.backends import backend_of, select_backend, to_host
+from svm_xp.problems.predictor import Expansion
 from svm_xp.problems.trainer import Trainer
 from svm_xp.runtime import threads
 from svm_xp.solver import decomposition
@@ -34,6 +37,7 @@ PHASES = {
     ],
     "Check": [(Stopping, "review")],
 }
+SUMS = {"Of that, kernel sums": [(Expansion, "decisions")]}
 
 
 def floor_seconds(model, X):
@@ -70,8 +74,8 @@ def efficiency(name):
     return {"floor": floor, "one_thread": one_thread, "serial": serial}
 
 
-def phase_shares(fit):
-    """The share of each phase in the time of `fit`. A phase inside another counts for the outer one."""
+def phase_shares(run, phases):
+    """The share of each phase in the time of `run`. A phase inside another counts for the outer one."""
     spent, running = Counter(), []
 
     def timed(phase, function):
@@ -86,24 +90,38 @@ def phase_shares(fit):
         return call
 
     with ExitStack() as patches:
-        for phase, places in PHASES.items():
+        for phase, places in phases.items():
             for owner, name in places:
                 patches.enter_context(mock.patch.object(owner, name, timed(phase, getattr(owner, name))))
         started = time.perf_counter()
-        fit()
-    return [spent[phase] / (time.perf_counter() - started) for phase in PHASES]
+        run()
+    return [f"{spent[phase] / (time.perf_counter() - started):.0%}" for phase in phases]
 
 
 def profile_row(name):
     model, X, y = problem(name)
+    if name in SEARCHES:
+        return search_row(name, model, X, y)
     model.fit(X[:5000], y[:5000])
     seconds = best_seconds(lambda: model.fit(X, y), 5.0)
-    shares = phase_shares(lambda: model.fit(X, y))
+    shares, some = phase_shares(lambda: model.fit(X, y), PHASES), X[:PREDICTED_ROWS]
     floor = floor_seconds(model, sparse.csr_array(X) if sparse.issparse(X) else X)
-    return [name, f"{seconds:.3g}", f"{seconds / floor:.1f}x", *(f"{share:.0%}" for share in shares)]
+    over_floor = best_seconds(lambda: model.predict(some), 2.0, at_least=3) / (floor * some.shape[0] / X.shape[0])
+    [in_sums] = phase_shares(lambda: model.set_params(n_threads=1).predict(some), SUMS)
+    return [name, f"{seconds:.3g}", f"{seconds / floor:.1f}x", *shares, f"{over_floor:.1f}x", in_sums]
+
+
+def search_row(name, search, X, y):
+    """Folds can share their entries, so the floor is that of one fit for each cell. The phases are of one thread."""
+    seconds = best_seconds(lambda: search.fit(X, y), 5.0, at_least=2)
+    cells = (clone(search.best_estimator_).set_params(**params) for params in search.cv_results_["params"])
+    floor = sum(floor_seconds(cell.fit(X, y), X) for cell in cells)
+    shares = phase_shares(lambda: search.set_params(n_threads=1).fit(X, y), PHASES)
+    return [name, f"{seconds:.3g}", f"{seconds / floor:.1f}x", *shares, "", ""]
 
 
 if __name__ == "__main__":
-    print("|", " | ".join(["Problem", "`fit`, s", "Over the floor", *PHASES]), "|\n" + "| --- " * 8 + "|")
+    header = ["Problem", "`fit`, s", "Over the floor", *PHASES, "`predict` over its floor", *SUMS]
+    print("|", " | ".join(header), "|\n" + "| --- " * len(header) + "|")
     for name in sys.argv[1:]:
         print("|", " | ".join(profile_row(name)), "|", flush=True)

@@ -27,6 +27,8 @@ HEURISTICS = {
     "Several sets": ("covtype-200k", {CPU + "costs": replace(costs.NUMBA, max_sets=1)}),
     "Skipping far tiles": ("covtype-50k", {"svm_xp.problems.trainer.skippable_share": lambda *_: 0}),
     "The fused loop": ("ijcnn1-nu", {CPU + "fused_shape": (1, 1)}),
+    "Lazy rows of a block": ("covtype-50k", {"svm_xp.gram.streamed.MAX_LAZY_WIDTH": 0}),
+    "Skipping in the check": ("covtype-200k", {"svm_xp.solver.verification.SKIPPED_BOUND": 0}),
     "16-bit integers": ("fashion-2", {CPU + "integer_lanes": 0}),
     "No threads for tiny fits": ("tiny-svr", {"svm_xp.estimators.fitting.TINY_WORK": 0}),
     "Shrinking": ("ijcnn1", {"svm_xp.solver.shrinking.is_due": lambda *_: False}),
@@ -38,7 +40,7 @@ HEURISTICS = {
     "Sets that grow": ("linear, 300 features", {"svm_xp.solver.schedule.affordable_size": lambda *_: 0}),
     "No rounds for a small problem": ("tiny-svc", {"svm_xp.solver.driver.can_solve_directly": lambda *_: False}),
     "A tiny fit's layout is kept": ("iris", {"svm_xp.problems.groups.MAX_KEPT_ROWS": 0}),
-    "Smaller sets in a batch": ("kin8nm-search", {"svm_xp.solver.schedule.BATCH_SHARE": 1}),
+    "Smaller sets in a batch": ("magic-search/laplacian", {"svm_xp.solver.schedule.BATCH_SHARE": 1}),
     "Errors follow a rising C": ("magic-search", {"svm_xp.solver.continuation.FOLLOW_FROM_SHARE": float("inf")}),
 }
 
@@ -46,10 +48,11 @@ HEURISTICS = {
 def problem(name):
     if name in CORNERS:
         return svm_xp.SVC(**CORNERS[name][1]), *CORNERS[name][0]()
+    name, _, kernel = name.partition("/")
     model, X, y, _ = prepare("svm_xp", name)
     if name in SEARCHES:
         model = getattr(svm_xp, f"{type(model).__name__}CV")(Cs=GRID["C"], gammas=GRID["gamma"], cv=KFold(5))
-    return model, X, y
+    return model.set_params(kernel=kernel or model.kernel), X, y
 
 
 def seconds(model, X, y, replacements):
