@@ -35,7 +35,7 @@ def tests(session, library):
     """The tests on one library, with the compiled primitives on and off."""
     session.install(".[test]", *["torch"] * (library == "torch"))
     libraries = library if library == "strict" else f"{library},{library}-portable"
-    session.run("pytest", "-q", f"--libraries={libraries}", *["-k", library] * (library != "numpy"))
+    session.run("pytest", "-q", "-n", "auto", f"--libraries={libraries}", *["-k", library] * (library != "numpy"))
 
 
 @nox.session
@@ -45,7 +45,7 @@ def cupy(session):
         place, options = "a GPU", []  # One at a time: some tests take all its memory.
         session.install(".[test,dask,cuda13]", "torch")
     else:
-        place, options = "the simulated device, not a GPU", ["-n", "auto", "--timeout=1200"]
+        place, options = "the simulated device, not a GPU", ["-n", "auto", "--dist=worksteal", "--timeout=1200"]
         install_simulator(session, ".[test,dask]")
     session.log(f"CuPy runs on {place}.")
     options += [f"--ignore=tests/cluster/test_{name}.py" for name in ("fits", "operation")]  # They use no GPU.

@@ -46,6 +46,7 @@ def device(request, monkeypatch):
     if getattr(request, "param", "cpu") == "cuda":
         require_gpu()
         monkeypatch.setattr(BaseSVM, "_backend", lambda self, home: select_backend(home, self.device or "cuda"))
+    return getattr(request, "param", "cpu")
 
 
 @pytest.fixture(autouse=True)

@@ -49,7 +49,10 @@ def expected_failures(estimator):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @parametrize_with_checks(CHECKED, expected_failed_checks=expected_failures)
-def test_estimator_checks(estimator, check):
+def test_estimator_checks(estimator, check, device):
+    if device == "cuda" and isinstance(estimator, svm_xp.NuSVC) and "equivalence" not in repr(check):
+        # Random labels leave no margin, and chasing it to 1e-10 takes the simulated device minutes for one check.
+        estimator = sklearn.clone(estimator).set_params(tol=1e-3)
     check(estimator)
 
 
