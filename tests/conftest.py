@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -45,6 +46,8 @@ def device(request, monkeypatch):
     """Where an estimator computes if its own `device` is None."""
     if getattr(request, "param", "cpu") == "cuda":
         require_gpu()
+        if "cupy_sim" in sys.modules and request.node.get_closest_marker("too_long_to_simulate"):
+            pytest.skip("takes minutes on the simulated device")
         monkeypatch.setattr(BaseSVM, "_backend", lambda self, home: select_backend(home, self.device or "cuda"))
     return getattr(request, "param", "cpu")
 

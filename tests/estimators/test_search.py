@@ -162,6 +162,7 @@ def test_probabilities_score_as_in_a_grid_search(params, cv):
     assert_allclose(search.predict_proba(X), theirs.predict_proba(X), atol=1e-9)
 
 
+@pytest.mark.too_long_to_simulate
 def test_folds_share_the_factor_of_a_hard_problem(monkeypatch):
     factor, factored = acceleration.low_rank_factor, []
     monkeypatch.setattr(acceleration, "low_rank_factor", lambda *a: factored.append(len(a[1])) or factor(*a))

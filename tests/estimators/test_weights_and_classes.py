@@ -50,6 +50,7 @@ def test_classes_of_very_different_sizes():
     oracle.assert_optimal(svm_xp.SVC(cache_size=1).fit(X + y[:, None], y), X + y[:, None], y)
 
 
+@pytest.mark.too_long_to_simulate
 def test_a_thousand_classes():
     X, y = blobs(3000, 1000, n_features=8, spread=60)
     model = svm_xp.SVC(gamma=1e-3, C=100).fit(X, y)

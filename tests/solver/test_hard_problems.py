@@ -42,7 +42,9 @@ def test_a_large_C_on_a_low_rank_kernel(name, kernel):
     oracle.assert_optimal(getattr(svm_xp, name)(C=1e4, **kernel).fit(X, y), X, y)
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.too_long_to_simulate] * (name == "NuSVR")) for name in ESTIMATORS]
+)
 def test_a_tight_tol_is_true(name):
     X, y = blobs(2500)
     oracle.assert_optimal(
@@ -109,6 +111,7 @@ def test_many_steps_on_large_coefficients_keep_their_sum():
     oracle.assert_optimal(model, X - X[1], y)
 
 
+@pytest.mark.too_long_to_simulate
 def test_a_gap_that_only_creeps_down_ends_the_fit():
     X, y = blobs(40, 3, n_features=2)
     with pytest.warns(ConvergenceWarning, match="Scale X"):
