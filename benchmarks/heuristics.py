@@ -40,7 +40,6 @@ HEURISTICS = {
     "Sets that grow": ("linear, 300 features", {"svm_xp.solver.schedule.affordable_size": lambda *_: 0}),
     "No rounds for a small problem": ("tiny-svc", {"svm_xp.solver.driver.can_solve_directly": lambda *_: False}),
     "A tiny fit's layout is kept": ("iris", {"svm_xp.problems.groups.MAX_KEPT_ROWS": 0}),
-    "Smaller sets in a batch": ("magic-search/laplacian", {"svm_xp.solver.schedule.BATCH_SHARE": 1}),
     "Errors follow a rising C": ("magic-search", {"svm_xp.solver.continuation.FOLLOW_FROM_SHARE": float("inf")}),
 }
 
@@ -48,11 +47,10 @@ HEURISTICS = {
 def problem(name):
     if name in CORNERS:
         return svm_xp.SVC(**CORNERS[name][1]), *CORNERS[name][0]()
-    name, _, kernel = name.partition("/")
     model, X, y, _ = prepare("svm_xp", name)
     if name in SEARCHES:
         model = getattr(svm_xp, f"{type(model).__name__}CV")(Cs=GRID["C"], gammas=GRID["gamma"], cv=KFold(5))
-    return model.set_params(kernel=kernel or model.kernel), X, y
+    return model, X, y
 
 
 def seconds(model, X, y, replacements):

@@ -30,8 +30,8 @@ class PoolSchedule(Schedule):
 
 
 @schedule_for.register
-def _schedule_for(gram: ClusterGram, n_problems: int) -> Schedule:
-    return PoolSchedule(gram, n_problems)
+def _schedule_for(gram: ClusterGram) -> Schedule:
+    return PoolSchedule(gram)
 
 
 @solve_sets.register

@@ -20,7 +20,7 @@ from svm_xp.solver.working_set import Selector, selector_for
 
 def descend(iterate: Iterate, progress: Progress, problems: HostArray, limits: Limits) -> None:
     """Take rounds until each of these problems reaches its goal, stands still or uses up its allowance."""
-    selector, schedule = selector_for(iterate), schedule_for(iterate.gram, len(iterate.views))
+    selector, schedule = selector_for(iterate), schedule_for(iterate.gram)
     progress.start_descent(problems)
     while (problems := _unfinished(iterate, progress, problems, limits)).size:
         shape = schedule.next_shape(iterate.gram, progress.steps_left()[problems])

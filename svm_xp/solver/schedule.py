@@ -8,8 +8,6 @@ from svm_xp.gram import Gram
 from svm_xp.gram.plan import affordable_size, has_neighbourhoods
 
 ROOM_PER_VIOLATOR, SPARE_ROOM = 1.4, 128  # Violators are not spread evenly over the up and low sets.
-# Problems on the same rows share the cost of a product, but not that of their blocks. So they take smaller sets.
-BATCH_SHARE = 0.45
 # The sets double in number while they keep this share of what they would gain apart, and halve under the second.
 GROW_ABOVE, SHRINK_BELOW = 0.85, 0.55
 # With fewer pair steps for each variable than this, what is left to do lies between the sets.
@@ -24,9 +22,8 @@ class Shape(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, gram: Gram, n_problems: int) -> None:
+    def __init__(self, gram: Gram) -> None:
         index, at_once = gram.index, gram.backend.costs.side_by_side > 1
-        self.takes_smaller_sets = n_problems >= 3 * index.n_views and not at_once
         self.n_violators, self.n_free = index.n_variables, 0.0
         self.n_sets, self.needs_one_set = FIRST_SETS if at_once else 2, False
         self.extra_sets_are_free = at_once  # Until they have got in each other's way.
@@ -52,9 +49,7 @@ class Schedule:
         # Rounds undo each other unless a set retains the free variables, so it grows to twice their number. If even
         # the largest would be filled by them, it keeps its usual size.
         if self.n_free < 0.8 * plan.max_size:
-            for_free = affordable_size(min(int(2 * self.n_free), plan.max_size), gram.budget)
-            in_batch = min(size, max(size // 2, int(BATCH_SHARE * plan.max_size)))
-            size = max(for_free, in_batch if self.takes_smaller_sets else size)
+            size = max(size, affordable_size(min(int(2 * self.n_free), plan.max_size), gram.budget))
         size = plan.rounded(min(enough, size))
         is_crowded = self.n_free > size and has_neighbourhoods(gram.kernel) and gram.index.n_views == 1
         return Shape(1, size, is_neighbourhood=is_crowded)
@@ -73,6 +68,6 @@ class Schedule:
 
 
 @singledispatch
-def schedule_for(gram: Gram, n_problems: int) -> Schedule:
+def schedule_for(gram: Gram) -> Schedule:
     """The `cluster` package registers its own."""
-    return Schedule(gram, n_problems)
+    return Schedule(gram)

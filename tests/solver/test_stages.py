@@ -142,7 +142,7 @@ def test_several_sets_reach_the_optimum(library, monkeypatch, formulation, plan)
 def test_a_set_grows_if_it_can_then_hold_the_free_variables(n_free, size):
     X, signs = islands(np.random.default_rng(0), 2000)
     _, gram, _ = set_up(backend_of(None), FORMULATIONS[0], X, signs, Plan("streamed", 256, max_size=1000))
-    schedule = Schedule(gram, 1)
+    schedule = Schedule(gram)
     schedule.record(Shape(1, 256), np.array([2000]), np.array([n_free]), np.array([500]), 1.0)
     assert schedule.next_shape(gram, np.array([10**6])) == (1, size, n_free > size)
 
