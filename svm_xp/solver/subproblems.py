@@ -46,7 +46,7 @@ def solve_sets(
         backend, variables, gaps, aims, n_groups=iterate.n_groups, dtype=gram.points.dtype
     )
 
-    # SMO needs under half of a block's rows. But it computes them on its one thread, and whole blocks are built on all.
+    # SMO needs about half of a block's rows. But it computes them on its one thread, and whole blocks are built on all.
     blocks_of = gram.lazy_blocks if 2 * len(owners) >= backend.n_own_threads else gram.blocks
 
     def solve(some: slice) -> tuple[Array, Array]:

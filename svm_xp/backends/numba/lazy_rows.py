@@ -1,4 +1,4 @@
-"""Compute a row of a block when SMO first needs it. Most rows it never does."""
+"""Compute a row of a block when SMO first needs it. Many it never does."""
 
 from typing import Any, NamedTuple
 
