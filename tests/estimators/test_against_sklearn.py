@@ -1,5 +1,6 @@
 """The same models as scikit-learn's, at home among its tools."""
 
+import sys
 from unittest import mock
 
 import numpy as np
@@ -50,7 +51,8 @@ def expected_failures(estimator):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @parametrize_with_checks(CHECKED, expected_failed_checks=expected_failures)
 def test_estimator_checks(estimator, check, device):
-    if device == "cuda" and isinstance(estimator, svm_xp.NuSVC) and "equivalence" not in repr(check):
+    is_simulated = device == "cuda" and "cupy_sim" in sys.modules
+    if is_simulated and isinstance(estimator, svm_xp.NuSVC) and "equivalence" not in repr(check):
         # Random labels leave no margin, and chasing it to 1e-10 takes the simulated device minutes for one check.
         estimator = sklearn.clone(estimator).set_params(tol=1e-3)
     check(estimator)
