@@ -62,7 +62,7 @@ def on_cluster(model, name, X, y, client):
     with (
         distributed.get_task_stream() as stream,
         timed(decomposition, "solve_sets", spent, "blocks"),
-        timed(decomposition, "combine", spent, "blocks"),
+        timed(decomposition, "read_and_combine", spent, "blocks"),
         timed(ClusterSelector, "choose", spent, "trips"),
     ):
         sent, started = loopback_bytes(), time.perf_counter()

@@ -29,7 +29,7 @@ from svm_xp.solver.working_set import Selector
 PHASES = {
     "Set-up": [(Trainer, "__init__"), (Trainer, "_operator")],
     "Selection": [(Selector, "select")],
-    "Blocks and pair steps": [(decomposition, "solve_sets"), (decomposition, "combine")],
+    "Blocks and pair steps": [(decomposition, "solve_sets"), (decomposition, "read_and_combine")],
     "Products, and the matrix": [
         (Iterate, "advance"),
         (Iterate, "recompute_gradient"),

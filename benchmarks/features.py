@@ -16,9 +16,7 @@ from sklearn.model_selection import GridSearchCV, KFold
 
 import svm_xp
 from benchmarks.measure import best_seconds, in_own_process, prepare
-from benchmarks.workloads import SEARCHES, WORKLOADS
-
-GRID = {"C": [0.25, 1, 4, 16, 64], "gamma": [0.02, 0.06, 0.2, 0.6]}
+from benchmarks.workloads import GRID, SEARCHES, WORKLOADS
 
 
 def time_search(library, name, n_jobs):

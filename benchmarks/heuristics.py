@@ -8,9 +8,8 @@ from sklearn.model_selection import KFold
 
 import svm_xp
 from benchmarks.corners import CORNERS
-from benchmarks.features import GRID
 from benchmarks.measure import best_seconds, prepare
-from benchmarks.workloads import SEARCHES
+from benchmarks.workloads import GRID, SEARCHES
 from svm_xp.backends import costs
 from svm_xp.solver.schedule import Schedule
 
@@ -18,7 +17,7 @@ CPU, next_shape = "svm_xp.backends.numba.backend.CompiledCpuBackend.", Schedule.
 
 # Each has a workload, and the replacements that switch it off.
 HEURISTICS = {
-    "Retained free variables": ("letter-26", {"svm_xp.solver.working_set.FREE_SHARE": 0.01}),
+    "Retained free variables": ("california-svr", {"svm_xp.solver.working_set.RETAINED_SHARE": 0.02}),
     "A random draw of violators": ("a9a", {"svm_xp.solver.working_set.DRAW_BELOW_SHARE": 0}),
     "A neighbourhood as the set": (
         "california-svr",
@@ -29,9 +28,10 @@ HEURISTICS = {
     "The fused loop": ("ijcnn1-nu", {CPU + "fused_shape": (1, 1)}),
     "Lazy rows of a block": ("covtype-50k", {"svm_xp.gram.streamed.MAX_LAZY_WIDTH": 0}),
     "Skipping in the check": ("covtype-200k", {"svm_xp.solver.verification.SKIPPED_BOUND": 0}),
-    "16-bit integers": ("fashion-2", {CPU + "integer_lanes": 0}),
+    "16-bit integers": ("fashion-coats", {CPU + "integer_lanes": 0}),
     "No threads for tiny fits": ("tiny-svr", {"svm_xp.estimators.fitting.TINY_WORK": 0}),
     "Shrinking": ("ijcnn1", {"svm_xp.solver.shrinking.is_due": lambda *_: False}),
+    "Tighter blocks in a batch": ("fashion-10", {"svm_xp.solver.subproblems.BLOCK_REDUCTION_IN_BATCH": 0.1}),
     "A start from a sample": ("covtype-oneclass", {"svm_xp.solver.start.SAMPLE_STRIDE": 10**6}),
     "The full matrix in mid-fit": (
         "500 features",

@@ -8,8 +8,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
 import svm_xp
-from benchmarks.features import GRID
 from benchmarks.measure import best_seconds, in_own_process, prepare
+from benchmarks.workloads import GRID
 
 N_ROWS = 6000  # Of which a fifth is held out from the whole search.
 METRICS = {"SVC": ["accuracy", "balanced_accuracy", "f1_macro"], "SVR": ["r2", "neg_mean_absolute_error"]}

@@ -192,6 +192,7 @@ LOCAL = {
     "waves-3d": Workload("waves", "SVC", {"C": 10, "gamma": 3}, 150_000, 3, target="crest"),
 }
 MILLION = {"waves-1m": Workload("waves", "SVC", {"gamma": 0.1}, 1_000_000, 10, target="crest")}
+GRID = {"C": [0.25, 1, 4, 16, 64], "gamma": [0.02, 0.06, 0.2, 0.6]}
 SEARCHES = {
     "magic-search": Workload("magic", "SVC", rows=8000, scaling="z"),
     "kin8nm-search": Workload("kin8nm", "SVR", rows=4000, scaling="z", target="z"),

@@ -50,6 +50,6 @@ def _solve_pool(
     duals = Duals(pool.gradient, pool.lower, pool.upper, iterate.duals.sums[problems]).rearranged(lambda a: a[:, order])
     gram = restricted(iterate.gram, pool.positions[0, order])
     inner = Iterate(duals, 0 * problems, pool.beta[:, order], gram, is_shrunken=True)
-    own = Progress(target, POOL_EFFORT * len(order), max_steps, progress.first_gap)
+    own = Progress(target, POOL_EFFORT * len(order), max_steps)
     descend(inner, own, inner.everyone, Limits(gram.budget, max_steps, shrinking=False))
     return inner.beta[:, np.argsort(order)], own.steps[:, None]

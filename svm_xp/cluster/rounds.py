@@ -1,9 +1,7 @@
 """The iterate and the selection of a round, with each worker at its own part of the gradient."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 import numpy as np
 
@@ -41,7 +39,6 @@ class Nominees(NamedTuple):
     """A shard's share of the working sets."""
 
     positions: HostArray
-    is_new: HostArray
     gradient: HostArray
     n_violators: HostArray
     n_free: HostArray
@@ -96,15 +93,12 @@ class ClusterSelector(Selector):
     """Each worker selects an equal share. Its own worst violators are among them, and so are the worst of all."""
 
     iterate: ClusterIterate
-
-    @cached_property
-    def _name(self) -> str:
-        return uuid4().hex
+    _last: tuple[HostArray, WorkingSets]  # The last round's problems and sets.
 
     def choose(self, problems: HostArray, shape: Shape) -> WorkingSets:
         gram = self.iterate.gram
         centres = self._next_centres(problems) if shape.is_neighbourhood else None
-        request = problems, shape._replace(size=shape.size // len(gram.shards)), centres, self._name
+        request = problems, shape._replace(size=shape.size // len(gram.shards)), centres, self._rng.integers(2**32)
         found = gram.workers.gather(gram.each(_nominees, gram.shards, self.iterate.parts(), shared=request))
         rows = np.concatenate([own_rows[own.rows] for own_rows, own in zip(gram.own_rows, found, strict=True)])
         gram.points.receive(rows, stacked([own.X for own in found]))
@@ -123,16 +117,18 @@ class ClusterSelector(Selector):
         variables = Variables(beta, np.hstack([own.gradient for own in found]), lower, upper)
         variables, gap = measured_from_the_top(self.backend, each, variables, n_groups=iterate.n_groups)
         counts = sum(own.n_violators for own in found), sum(own.n_free for own in found)
-        return WorkingSets(positions, np.hstack([own.is_new for own in found]), *variables, gap, *counts)
+        return WorkingSets(positions, *variables, gap, *counts)
 
     def _next_centres(self, problems: HostArray) -> Any:
-        """The data of the last round's worst newcomer. Finding the worst violator of all would take another trip."""
-        assert self._last is not None
+        """The data of one of the last round's worst violators. Finding the worst of all would take another trip.
+
+        It is drawn at random, since the very worst is often in the neighbourhood that has just been solved.
+        """
         (earlier, sets), gram = self._last, self.iterate.gram
         slopes = Slopes.at(Variables(sets.beta, sets.gradient, sets.lower, sets.upper), self.iterate.n_groups, np)
         violation = np.max(slopes.violations(slopes.midpoints(np)), axis=0)
         own = np.searchsorted(earlier, problems)
-        worst = np.where(sets.is_new, violation, -np.inf)[own].argmax(axis=1)
+        worst = np.argsort(violation[own], axis=1)[:, -1 - self._rng.integers(1 + violation.shape[1] // 8)]
         return gram.points.data_of(gram.index.rows[0, sets.positions[own, worst]])
 
 
@@ -140,7 +136,7 @@ class ShardSelector(Selector):
     centres: Points
     problems: HostArray
 
-    def _centres(self, problems: HostArray, survey: Survey) -> Points:
+    def _centres(self, problems: HostArray, found: Survey) -> Points:
         return self.centres.take(np.searchsorted(self.problems, problems))
 
 
@@ -176,19 +172,13 @@ def _advanced(
         return Part(part.duals._replace(linear=iterate.gradient), part.views, beta)
 
 
-def _nominees(shard: Shard, part: Part, problems: HostArray, shape: Shape, centres: Any, name: str) -> Nominees:
+def _nominees(shard: Shard, part: Part, problems: HostArray, shape: Shape, centres: Any, seed: int) -> Nominees:
     with shard.running() as gram:
         backend, iterate = shard.backend, part.iterate(gram)
-        # The selector remembers the last round. That is only a hint, so losing it does no harm.
-        if name not in shard.selectors:
-            shard.selectors = {name: ShardSelector(iterate)}
-        selector = shard.selectors[name]
-        selector.iterate, selector.problems = iterate, problems
-        selector.centres = None if centres is None else shard.embed(centres)
+        selector = ShardSelector(iterate, seed)
+        selector.problems, selector.centres = problems, None if centres is None else shard.embed(centres)
         sets = selector.choose(problems, shape)
         gradient = backend.pick(iterate.gradient, backend.array(problems)[:, None], sets.positions)
-        positions, is_new, gradient, n_violators, n_free = backend.read(
-            sets.positions, sets.is_new, gradient, sets.n_violators, sets.n_free
-        )
+        positions, gradient, n_violators, n_free = backend.read(sets.positions, gradient, sets.n_violators, sets.n_free)
         rows = np.unique(gram.index.rows_at(part.views[problems], positions))
-        return Nominees(positions, is_new, gradient, n_violators, n_free, rows, shard.X[shard.rows[rows]])
+        return Nominees(positions, gradient, n_violators, n_free, rows, shard.X[shard.rows[rows]])

@@ -104,7 +104,6 @@ class Shard:
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self.selectors: dict[str, Any] = {}
 
     @cached_property
     def backend(self) -> Backend:

@@ -6,10 +6,9 @@ from svm_xp.backends import Array
 from svm_xp.backends.formula import Chosen
 from svm_xp.kernels.formulas import FeatureKernel, Kernel
 from svm_xp.kernels.points import Points
+from svm_xp.kernels.supplied import PrecomputedKernel
 from svm_xp.runtime.spans import spans
 
-# From this relative cost of an entry on, mirroring one is much cheaper than computing it again.
-MIRROR_COST = 6.7
 LEAST_TILE_SIDE = 256  # Each tile copies its points, which a thinner one does not repay.
 
 
@@ -46,10 +45,11 @@ def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> A
     # Of a mirrored tile.
     side = min(max(height // math.isqrt(8 * threads_each) + 1, LEAST_TILE_SIDE), math.isqrt(backend.tile_entries))
     # Threads queue for the GIL after every call, so a block of cheap entries is cut only if it is far too large.
-    uncut = backend.tile_entries * (1 if kernel.relative_cost > MIRROR_COST else 2)
+    mirrors = kernel.is_expensive and not isinstance(kernel, PrecomputedKernel)  # Its entries are copies anyway.
+    uncut = backend.tile_entries * (1 if mirrors else 2)
     if kernel.stacked_width and per_block <= uncut and threads_each == 1:
         backend.map(fill_stack, spans(count, backend.tile_entries // 2 // per_block))
-    elif right is left and kernel.relative_cost > MIRROR_COST and (kernel.stacked_width or side < height):
+    elif right is left and mirrors and (kernel.stacked_width or side < height):
         row_tiles = spans(height, side)
         tiles = [(rows, columns) for rows in row_tiles for columns in row_tiles if columns.start <= rows.start]
         tiles.sort(key=lambda tile: tile[0] == tile[1])  # The cheap ones last, to even out the threads.

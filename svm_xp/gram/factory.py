@@ -1,5 +1,6 @@
 """Build the operator that a plan calls for. The `cluster` package registers its own forms of two functions."""
 
+from dataclasses import replace
 from functools import singledispatch
 
 import numpy as np
@@ -10,7 +11,7 @@ from svm_xp.gram.gathered import GatheredGram
 from svm_xp.gram.index_map import IndexMap
 from svm_xp.gram.matrix import MatrixGram
 from svm_xp.gram.operator import Gram
-from svm_xp.gram.plan import ALWAYS_CACHE_COST, Plan, fits_whole, gains_from_float32, make_plan, matrix_plan
+from svm_xp.gram.plan import Plan, fits_whole, gains_from_float32, make_plan
 from svm_xp.gram.source import Source
 from svm_xp.gram.streamed import StreamedGram
 from svm_xp.gram.whole import WholeGram
@@ -47,9 +48,9 @@ def make_gram(source: Source, index: IndexMap, budget: Budget, *, whole: bool, p
 
 def wants_quick_entries(source: Source, index: IndexMap, *, whole: bool) -> bool:
     kernel, n_entries = source.kernel, index.n_views * index.width**2
-    has_no_entries = not whole and isinstance(kernel, LinearKernel) and kernel.needs_no_entries(source.rows)
+    is_linear_and_tall = not whole and isinstance(kernel, LinearKernel) and kernel.streams_quickly(source.rows)
     repays_its_check = not whole or kernel.backend.gatherer or n_entries > ENTRIES_PER_EMBEDDING * len(source.rows)
-    return not has_no_entries and bool(repays_its_check) and gains_from_float32(kernel, n_entries)
+    return not is_linear_and_tall and bool(repays_its_check) and gains_from_float32(kernel, n_entries)
 
 
 def embedded(source: Source, *, quick: bool, may_round: bool) -> tuple[Embedding, DType]:
@@ -79,7 +80,7 @@ def full_matrix_if_due(gram: Gram, n_violators: int) -> Gram:
     Symmetry makes the whole matrix cost half its rows, and it serves the blocks too.
     """
     n_rows = len(gram.points)
-    if not (isinstance(gram, CachedGram) and gram.kernel.relative_cost > ALWAYS_CACHE_COST):
+    if not (isinstance(gram, CachedGram) and gram.kernel.is_expensive):
         return gram
     if len(gram.index.starts) > 2 or gram.plan.cache_rows < n_rows or n_violators < n_rows / 2:
         return gram
@@ -87,7 +88,7 @@ def full_matrix_if_due(gram: Gram, n_violators: int) -> Gram:
     if not 0.05 <= gram.requested_share < 0.75:
         return gram
     gram.free_memory()
-    plan = matrix_plan(gram.plan, gram.backend.costs)
+    plan = replace(gram.plan, operator="matrix", cache_rows=0)
     # With so many support vectors, checking integers would cost more than they save.
     embedding = gram.source.embed(gram.points.dtype) if isinstance(gram.points, RoundedPoints) else gram.embedding
     return _build(gram.source, embedding, gram.index, gram.budget, plan)

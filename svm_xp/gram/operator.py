@@ -68,7 +68,8 @@ class Gram(ABC):
         sample = np.sort(embedding.noise[:: 1 + len(self.points) // 64])
         self.typical_noise = float(sample[len(sample) // 2])
         self._device_rows = self.backend.array(index.rows)
-        self.noise = self.backend.array(embedding.noise[index.rows])  # By view and position.
+        # By view and position: a scale for each row, such that an entry errs by about `eps * noise[i] * noise[j]`.
+        self.noise = self.backend.array(embedding.noise[index.rows])
 
     @property
     def budget_by_the_rows(self) -> Budget:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from svm_xp.backends.costs import Costs
 from svm_xp.gram.index_map import IndexMap
 from svm_xp.gram.source import Source
 from svm_xp.kernels.formulas import MAX_GATHERED_WIDTH, FeatureKernel, Kernel
@@ -13,7 +12,6 @@ from svm_xp.runtime.budget import Budget
 
 # Shares of the budget. The rest of it is for blocks, and for a shrunken problem.
 WHOLE_SHARE, CACHE_SHARE, BLOCK_SHARE = 1 / 2, 3 / 4, 1 / 4
-ALWAYS_CACHE_COST = 5  # From this relative cost of an entry on, a row is worth its memory at the first request.
 MIN_ROWS_PER_SET = 16  # In set sizes. With fewer rows, most variables would lie near another set.
 
 
@@ -28,10 +26,6 @@ class Plan:
     max_size: int = 0  # A set may grow to this size, to hold all the free variables.
     size_step: int = 8  # A working set's size is a multiple of this.
     n_sources: int | None = None  # The rows that products take their terms from, if not the operator's own.
-
-    @property
-    def stores_entries(self) -> bool:
-        return self.operator == "matrix" or self.cache_rows > 0
 
     def rounded(self, size: int) -> int:
         return max(1, size // self.size_step) * self.size_step
@@ -60,7 +54,7 @@ def make_plan(
         return plan
     plan = Plan("streamed", size, max_sets, max_size=largest)
     if isinstance(kernel, PrecomputedKernel) and len(index.starts) == 2 and points.source.dtype == backend.real:
-        return matrix_plan(plan, backend.costs)
+        return replace(plan, operator="matrix")
     return cached_if_useful(plan, kernel, points, budget, is_shrunken=is_shrunken)
 
 
@@ -75,13 +69,13 @@ def has_neighbourhoods(kernel: Kernel) -> bool:
 
 
 def cached_if_useful(streamed: Plan, kernel: Kernel, points: Points, budget: Budget, *, is_shrunken: bool) -> Plan:
-    if kernel.needs_no_entries(points):
+    if kernel.streams_quickly(points):
         return streamed
     row_bytes = bytes_of_row(kernel, points)
     cache_rows = budget.allow((streamed.n_sources or len(points)) * row_bytes, CACHE_SHARE) // row_bytes
     if 2 * cache_rows < streamed.set_size:  # So few would never be hit.
         return streamed
-    at_first_request = is_shrunken or kernel.relative_cost > ALWAYS_CACHE_COST
+    at_first_request = is_shrunken or kernel.is_expensive
     return replace(streamed, operator="cached", cache_rows=cache_rows, cache_at_first_request=at_first_request)
 
 
@@ -97,7 +91,7 @@ def _gathered_plan(
     if not kernel.backend.gatherer:
         return None
     is_large = len(points) * size * kernel.entry_nanoseconds > 10 * kernel.backend.costs.call
-    if is_large and kernel.stacked_width and kernel.needs_no_entries(points):  # Two passes repay their extra calls.
+    if is_large and kernel.stacked_width and kernel.streams_quickly(points):  # Two passes repay their extra calls.
         return None
     if is_stored_already(kernel, points) or 0 < kernel.stacked_width - 2 <= MAX_GATHERED_WIDTH:
         return Plan("gathered", size, max_sets)
@@ -114,22 +108,16 @@ def is_stored_already(kernel: Kernel, points: Points) -> bool:
     return bool(points.source.dtype == kernel.backend.real and points.source.flags.c_contiguous)
 
 
-def matrix_plan(plan: Plan, costs: Costs) -> Plan:
-    """With the whole matrix at hand, blocks cost far more than products, so working sets are smaller."""
-    size = min(plan.set_size, max(costs.set_sizes[0], costs.set_sizes[1] // 16 * 8))
-    return Plan("matrix", size, max_size=plan.max_size)
-
-
 def gains_from_float32(kernel: Kernel, n_entries: float) -> bool:
     """Whether it saves more than its check costs, and keeps its digits on this device."""
     worthwhile = n_entries * kernel.entry_nanoseconds > kernel.backend.costs.least_work
     return kernel.may_use_float32 and worthwhile and kernel.backend.has_true_float32()
 
 
-def holds_whole(kernel: Kernel, n_variables: int, n_views: int, budget: Budget) -> bool:
-    """Whether rounds would cost more than all the entries do."""
+def holds_whole(kernel: Kernel, n_variables: int, views_per_fit: float, budget: Budget) -> bool:
+    """Whether rounds would cost more than all the entries do. Fits on the same views, such as folds, share those."""
     limit = kernel.backend.costs.max_whole
-    if n_views > 6 and kernel.stacked_width and kernel.backend.costs.side_by_side == 1:
+    if views_per_fit > 6 and kernel.stacked_width and kernel.backend.costs.side_by_side == 1:
         limit //= 4  # Many pairs share the overhead of a round.
     # On wide data about as many rows as there are features become support vectors, and symmetry halves the whole.
     return n_variables <= max(limit, 2 * kernel.stacked_width) and fits_whole(kernel, n_variables, budget)

@@ -1,5 +1,9 @@
 """The Gram operator for problems so small that each is its own working set."""
 
+from itertools import pairwise
+
+import numpy as np
+
 from svm_xp.backends import Array, HostArray
 from svm_xp.gram.blocks import LEAST_TILE_SIDE, build_blocks
 from svm_xp.gram.index_map import IndexMap
@@ -18,7 +22,8 @@ class WholeGram(Gram):
     """
 
     reads_changes = False
-    _doubled: Array = None
+    # A view and its block, which the next problem may need too: those on one view, such as folds, come in a row.
+    _last_joined: tuple[int, Array] = -1, None
 
     def __init__(self, source: Source, embedding: Embedding, index: IndexMap, budget: Budget, plan: Plan) -> None:
         super().__init__(source, embedding, index, budget, plan)
@@ -33,16 +38,17 @@ class WholeGram(Gram):
             self._cross_blocks = build_blocks(self.kernel, self.points, left, right)
 
     def free_memory(self) -> None:
-        self._own_blocks = self._cross_blocks = self._doubled = None
+        self._own_blocks, self._cross_blocks, self._last_joined = None, None, (-1, None)
 
     def blocks(self, views: HostArray, positions: Array) -> Array:
         if self.index.width == self.n_variables:  # One range.
             return self._pick(self._own_blocks, views)
-        if self.index.copies == 1:  # A pair.
+        if (views != views[0]).any():
             return self._joined(views)
-        if self._doubled is None:  # Regression has one view, whose block all folds and rounds share.
-            self._doubled = self._joined(views[:1])
-        return self._pick(self._doubled, views)
+        view, block = self._last_joined
+        if view != views[0]:
+            self._last_joined = view, block = int(views[0]), self._joined(views[:1])
+        return self._pick(block, 0 * views)
 
     def product(self, views: HostArray, positions: Array, changes: Array) -> Array:
         backend, xp, width = self.backend, self.backend.xp, self.index.width
@@ -53,13 +59,20 @@ class WholeGram(Gram):
             product = (changes[:, 0, :width] + changes[:, 0, width:]) @ self._own_blocks[0, ...]
             return xp.astype(xp.concat([product, product], axis=1), backend.real, copy=False)
 
-        def multiply(part: slice) -> Array:
-            first, second, cross = self._quarters(views[part])
-            left, right = changes[part, :, :width], changes[part, :, width:]
-            return xp.concat([left @ first + right @ cross.mT, left @ cross + right @ second], axis=2)
+        # Split by view if that makes fewer parts than splitting by tile. A view's block is then read only once.
+        edges = [0, *(np.flatnonzero(np.diff(views)) + 1).tolist(), len(views)]
+        parts = spans(len(views), backend.tile_entries // self.n_variables**2)
+        by_view = len(edges) <= len(parts)
 
-        products = backend.map(multiply, spans(len(views), backend.tile_entries // self.n_variables**2))
-        return xp.astype(xp.concat(products)[:, 0, :], backend.real, copy=False)
+        def multiply(part: slice) -> Array:
+            first, second, cross = self._quarters(views[part][:1] if by_view else views[part])
+            own = xp.reshape(changes[part, ...], (first.shape[0], -1, 2 * width))
+            left, right = own[..., :width], own[..., width:]
+            product = xp.concat([left @ first + right @ cross.mT, left @ cross + right @ second], axis=2)
+            return xp.reshape(product, (-1, 2 * width))
+
+        products = backend.map(multiply, [slice(*pair) for pair in pairwise(edges)] if by_view else parts)
+        return xp.astype(xp.concat(products), backend.real, copy=False)
 
     def _joined(self, views: HostArray) -> Array:
         width, (first, second, cross) = self.index.width, self._quarters(views)

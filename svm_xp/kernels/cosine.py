@@ -40,7 +40,7 @@ class CosineKernel(ProductKernel):
         """Only for a problem that is one block, and so may not round. `sums` is quickest in full precision."""
         return None if may_round else super().quick_embedding(X, rows, may_round=False)
 
-    def needs_no_entries(self, points: Points) -> bool:
+    def streams_quickly(self, points: Points) -> bool:
         return True
 
     def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:

@@ -66,8 +66,8 @@ class Kernel(ABC):
 
     @property
     def is_expensive(self) -> bool:
-        """Whether entries cost so much that nothing else in a round counts."""
-        return self.relative_cost >= 13
+        """Whether it is far quicker to copy an entry, from a cache or across the diagonal, than to compute it."""
+        return self.relative_cost > 5
 
     @abstractmethod
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
@@ -131,8 +131,8 @@ class Kernel(ABC):
             results.append(xp.concat([backend.zeros(shape) if own is None else own for own in sums], axis=1))
         return xp.astype(results[0] if len(results) == 1 else xp.concat(results), backend.real, copy=False).T
 
-    def needs_no_entries(self, points: Points) -> bool:
-        """Whether `sums` on these points is at least as quick as reading stored entries would be."""
+    def streams_quickly(self, points: Points) -> bool:
+        """Whether `sums` on these points is as quick as reading stored entries: under a linear kernel, or if narrow."""
         return False
 
     def fused_formula(self, points: Points) -> Formula | None:
@@ -178,7 +178,7 @@ class FeatureKernel(Kernel):
         return self.tiled_sums(targets, sources, weights)
 
     def fused_formula(self, points: Points) -> Formula | None:
-        return self.formula(points, points) if self._is_narrow() and self.needs_no_entries(points) else None
+        return self.formula(points, points) if self._is_narrow() and self.streams_quickly(points) else None
 
     @property
     def gains_from_integers(self) -> bool:
@@ -213,7 +213,7 @@ class ProductKernel(FeatureKernel):
 class LinearKernel(ProductKernel):
     """`x @ y`."""
 
-    def needs_no_entries(self, points: Points) -> bool:
+    def streams_quickly(self, points: Points) -> bool:
         return len(points) > ROWS_PER_LINEAR_FEATURE * self.centring.width
 
 
@@ -240,11 +240,11 @@ class PolynomialKernel(AffineKernel):
     def formula(self, left: Points, right: Points) -> Formula:
         return Formula("pow", self.degree)
 
-    def needs_no_entries(self, points: Points) -> bool:
+    def streams_quickly(self, points: Points) -> bool:
         return self._is_narrow() and len(points) >= MIN_FUSED_POINTS
 
     def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
-        if not self.needs_no_entries(targets):
+        if not self.streams_quickly(targets):
             return super().own_sums(targets, sources, weights, negligible)
         return self.backend.fused_sums(targets.packed, sources.packed, weights, self.degree, 0.0)
 
@@ -282,11 +282,11 @@ class RbfKernel(FeatureKernel):
         if self.backend.gatherer or not fill_and_mend(left, right, out, self.backend):
             super().fill(left, right, out)
 
-    def needs_no_entries(self, points: Points) -> bool:
+    def streams_quickly(self, points: Points) -> bool:
         return self._is_narrow() and points.reach <= FAR and len(points) >= MIN_FUSED_POINTS
 
     def own_sums(self, targets: Points, sources: Points, weights: Array, negligible: float) -> Array:
-        if not self.needs_no_entries(targets) or sources.reach > FAR:
+        if not self.streams_quickly(targets) or sources.reach > FAR:
             return super().own_sums(targets, sources, weights, negligible)
         return self.backend.fused_sums(targets.packed, sources.packed, weights, None, negligible)
 

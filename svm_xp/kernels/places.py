@@ -23,9 +23,7 @@ def skippable_share(kernel: Kernel, X: Any, rows: HostArray) -> float:
     if sp.issparse(X) and X.shape[0] * X.shape[1] > MAX_ZEROS_PER_ENTRY * X.nnz:
         return 0.0
     sample = kernel.embed(X, rows[:: max(1, len(rows) // SAMPLE_ROWS)], kernel.backend.xp.float32).points
-    share = (
-        float(np.mean(kernel.entries(sample, sample) < NEGLIGIBLE_ENTRY)) if kernel.needs_no_entries(sample) else 0.0
-    )
+    share = float(np.mean(kernel.entries(sample, sample) < NEGLIGIBLE_ENTRY)) if kernel.streams_quickly(sample) else 0.0
     return share if share >= MIN_NEGLIGIBLE_SHARE else 0.0
 
 

@@ -18,6 +18,7 @@ from svm_xp.runtime.spans import spans
 # second, as from float32, the solver treats it as an error of the entries. Beyond, the matrix is no kernel.
 NEGLIGIBLE_ASYMMETRY, MAX_ASYMMETRY = 1e-14, 1e-4
 THIN_PART = slice(None, None, 16)
+LEAST_PART = 128  # Rows. On fewer, a call's own overhead may count.
 
 
 class PrecomputedKernel(Kernel):
@@ -56,7 +57,7 @@ class CallableKernel(Kernel):
     def embed(self, X: Any, rows: HostArray, dtype: DType) -> Embedding:
         points, size = IndexPoints(X, rows, dtype), np.ones(len(rows))
         if self.training:
-            for part in _mixed_parts(len(rows), 128):
+            for part in _mixed_parts(len(rows), LEAST_PART):
                 own = points.take(part)
                 block = self.entries(own, own)
                 checked_asymmetry(block, self.backend, self.name)
@@ -90,7 +91,8 @@ class CallableKernel(Kernel):
         one more pair.
         """
         backend = self.backend
-        parts = _mixed_parts(len(rows), math.isqrt(backend.tile_entries))
+        # Even a small matrix is cut in four each way, which lets symmetry save a third of its values.
+        parts = _mixed_parts(len(rows), min(max(-(-len(rows) // 4), LEAST_PART), math.isqrt(backend.tile_entries)))
         if len(parts) > 1:  # The first two parts meet both ways, so one of them is made thin.
             parts[:1] = parts[0][THIN_PART], np.delete(parts[0], THIN_PART)
         points = [IndexPoints(X, rows[part], backend.real) for part in parts]

@@ -21,7 +21,7 @@ ROUNDS_FOR_A_BATCH = 4  # Setting up and checking a batch costs about as much as
 
 
 def plan_column_groups(
-    labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget
+    labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget, n_fits: int
 ) -> Iterator[ProblemGroup]:
     """`labels` has a row for each column of y. Groups that share an operator come in a row, with one index map."""
     n_rows = labels.shape[1]
@@ -34,7 +34,7 @@ def plan_column_groups(
         yield ProblemGroup(rows, index, machines, 0 * machines, positive, machines[:, None].repeat(copies, 1), negative)
     for column in np.flatnonzero(~shares):
         order = np.argsort(labels[column], kind="stable")
-        for group in plan_groups(labels[column, order], scheme.columns[column], copies, kernel, budget):
+        for group in plan_groups(labels[column, order], scheme.columns[column], copies, kernel, budget, n_fits):
             machines = group.machines + scheme.machine_spans[column].start
             yield group._replace(rows=order[group.rows], machines=machines, slots=machines[:, None].repeat(2, 1))
 

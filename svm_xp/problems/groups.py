@@ -45,12 +45,12 @@ def max_variables(kernel: Kernel, budget: Budget) -> int:
 
 
 def plan_groups(
-    labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget
+    labels: HostArray, scheme: Scheme, copies: int, kernel: Kernel, budget: Budget, n_fits: int
 ) -> Iterable[ProblemGroup]:
     """`labels` are sorted. A class without rows is in no machine."""
     sizes = np.bincount(labels, minlength=scheme.n_classes)
     present = sizes.nonzero()[0]
-    classes = _group_classes(present, sizes, kernel, budget) if scheme.is_pairwise else [present]
+    classes = _group_classes(present, sizes, kernel, budget, n_fits) if scheme.is_pairwise else [present]
     lay_out = _kept_groups if len(labels) <= MAX_KEPT_ROWS else _groups
     return lay_out(tuple(sizes.tolist()), tuple(tuple(own.tolist()) for own in classes), scheme, copies)
 
@@ -86,11 +86,13 @@ def _groups(
         yield ProblemGroup(rows, index, machines, np.arange(len(first)), first, slots, n_pairs=scheme.n_machines)
 
 
-def _group_classes(classes: HostArray, sizes: HostArray, kernel: Kernel, budget: Budget) -> list[HostArray]:
+def _group_classes(
+    classes: HostArray, sizes: HostArray, kernel: Kernel, budget: Budget, n_fits: int
+) -> list[HostArray]:
     """Groups of a like size, since each is padded to its largest, and few enough to pair up."""
 
     def most_pairs(n_pairs: int, width: int) -> int:
-        if holds_whole(kernel, 2 * width, n_pairs, budget):
+        if holds_whole(kernel, 2 * width, n_pairs / n_fits, budget):
             block_bytes = 8 * width**2 + 2 * width * BYTES_PER_VARIABLE
             wanted = min(n_pairs * block_bytes, 256 * kernel.backend.tile_entries)
             return budget.allow(max(wanted, block_bytes), 1 / 2) // block_bytes

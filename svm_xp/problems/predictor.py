@@ -60,7 +60,7 @@ class Expansion:
             return kernel.tiled_sums(points, vectors, self.coefficients).T + self.intercept
         if n_classes == 1:
             return kernel.own_sums(points, vectors, self.coefficients, self.negligible).T + self.intercept
-        if kernel.needs_no_entries(points) and len(vectors) >= MIN_CLASS_FOR_OWN_SUMS * n_classes:
+        if kernel.streams_quickly(points) and len(vectors) >= MIN_CLASS_FOR_OWN_SUMS * n_classes:
             classes = [slice(*pair) for pair in itertools.pairwise(self.edges)]
             sums = [kernel.own_sums(points, vectors.span(c), self.coefficients[:, c], self.negligible) for c in classes]
             table = xp.concat(sums).T

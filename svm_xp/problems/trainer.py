@@ -103,21 +103,21 @@ class Trainer:
     def new_machines(self) -> Machines:
         return Machines(self.data.scheme, len(self.set.rows))
 
-    def groups(self) -> Iterator[ProblemGroup]:
-        """Each group in turn, with its operator in `self.gram`."""
+    def groups(self, n_fits: int) -> Iterator[ProblemGroup]:
+        """Each group in turn, with its operator in `self.gram`. That is to serve `n_fits` fits of each machine."""
         data, budget, kernel = self.data, self.limits.budget, self.source.kernel
         scheme, labels, copies = data.scheme, self.set.labels, self.kind.variables_per_row
         planned: Iterable[ProblemGroup]
         if isinstance(scheme, ManyColumns):
-            planned = plan_column_groups(labels, scheme, copies, kernel, budget)
+            planned = plan_column_groups(labels, scheme, copies, kernel, budget, n_fits)
         else:
-            planned = plan_groups(labels[0], scheme, copies, kernel, budget)
+            planned = plan_groups(labels[0], scheme, copies, kernel, budget, n_fits)
         index = None
         for group in planned:
             if group.index_map is not index:
                 index = group.index_map
                 vars(self).pop("gram", None)  # The next one takes over its budget.
-                whole = holds_whole(kernel, index.n_variables, group.n_pairs, budget)
+                whole = holds_whole(kernel, index.n_variables, group.n_pairs / n_fits, budget)
                 # Once time is up, an operator that computes nothing in advance will do.
                 source = self.source.take(group.rows)
                 self.gram = self._operator(source, index, whole=whole and not self.limits.expired())

@@ -56,7 +56,7 @@ def fit_path(
         return Fit(trainer, formulation, weights, trainer.new_machines(), calibrator)
 
     grid = [[new_fit(step, *both) for both in zip(trainer.weightings, folds, strict=True)] for step in path]
-    for group in trainer.groups():
+    for group in trainer.groups(len(path) * len(weightings)):
         for solved in trainer.solve(group, path, weightings, starts, tol):
             for weighting in set(solved.batch.weighting_of.tolist()):
                 fit = grid[solved.step][weighting]

@@ -44,9 +44,8 @@ def solve(
         beta, steps = solution.beta, solution.steps  # The whole batch goes on from there.
 
     iterate = _first_iterate(duals, views, beta, gram, limits)
-    progress = Progress(tols, break_even_effort(gram), limits.max_steps, duals.first_gap)
+    progress = Progress(tols, break_even_effort(gram), limits.max_steps)
     progress.steps += steps
-    progress.must_read_gap = guess is not None or bool(beta.any())
     stopping = Stopping(iterate, progress, tol, limits)
     while (problems := progress.open).size:
         descend(iterate, progress, problems, limits)

@@ -23,11 +23,6 @@ class Duals(NamedTuple):
     def n_groups(self) -> int:
         return self.sums.shape[1]
 
-    @property
-    def first_gap(self) -> float:
-        """About the KKT gap of the zero function. Without a linear term there is no such scale."""
-        return 2 * float(np.abs(self.linear).max()) or np.inf
-
     def select(self, problems: HostArray) -> "Duals":
         return Duals(*(array[problems] for array in self))
 

@@ -1,4 +1,4 @@
-"""Where a batch of duals stands. It lives on the device, and its gradient is always that of its `beta`."""
+"""Where a batch of duals stands. It lives on the device, and each round updates all of its gradient."""
 
 from collections.abc import Callable, Sequence
 from functools import singledispatch
@@ -84,7 +84,7 @@ class Iterate:
         positions = np.broadcast_to(np.arange(gram.n_variables), beta.shape)
         work = np.count_nonzero(beta) * gram.n_variables * backend.costs.entry[0]
         n_samples = int(np.ceil(work / gram.n_shards / NANOSECONDS_BETWEEN_CLOCK_READS))
-        if gram.trip_nanoseconds and limits.deadline is None:  # Each sample would bring a whole product back.
+        if limits.deadline is None:
             n_samples = min(n_samples, 1)
         total, done = backend.zeros(beta.shape), 0
         while done < n_samples and not (done and limits.expired()):

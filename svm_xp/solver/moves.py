@@ -23,7 +23,7 @@ class Report(NamedTuple):
     squared_length: Array
 
 
-def combine(
+def read_and_combine(
     iterate: Iterate, problems: HostArray, sets: WorkingSets, shape: Shape, beta: Array, steps: Array
 ) -> tuple[Array, Move, Report, float]:
     """SMO took the sets to `beta`. If they are several of one problem, each goes only as far as its step length.

@@ -8,18 +8,15 @@ from svm_xp.solver.duals import Status
 from svm_xp.solver.moves import Report
 from svm_xp.solver.schedule import Shape
 
-NEAR_GOAL = 5  # Within this factor of its goal, a problem may be done after any round.
-
 
 class Progress:
-    def __init__(self, tol: HostArray, allowance: int, max_steps: int, first_gap: float) -> None:
+    def __init__(self, tol: HostArray, allowance: int, max_steps: int) -> None:
         count = len(tol)
         self.tol = self.goal = tol  # A descent's goal is tol, or the gap that rounding allows if that is more.
-        self.first_gap = first_gap  # About the gap at `beta = 0`.
         self.status = np.full(count, Status.OPEN.value)
-        self.gap = np.full(count, np.inf)  # The last KKT gap that was seen, often before the last round ...
-        self.least_gap = np.full(count, np.inf)  # ... and the least.
-        self.must_read_gap = True  # Whether any problem may have reached its goal since its gap was seen.
+        # The last KKT gap that was seen: in a descent that from before the last round, and after it the verified one.
+        self.gap = np.full(count, np.inf)
+        self.least_gap = np.full(count, np.inf)  # At the start of any round.
         self.rounding_floor = np.zeros(count)  # The typical error of the gradient that even full precision leaves.
         self.steps = np.zeros(count, np.int64)
         self.max_steps = max_steps
@@ -37,12 +34,11 @@ class Progress:
         return int(np.count_nonzero((self.status != Status.OPEN) | (self.gap <= self.tol)))
 
     def steps_left(self) -> HostArray:
+        """Under the user's limit on steps, and under the allowance, which rounds use up too."""
         return np.minimum(self.max_steps - self.steps, self.allowance - self.effort)
 
     def start_descent(self, problems: HostArray) -> None:
-        self.stood_still[problems] = False
-        # Before the first step from zero, the gap is known to be large.
-        self.must_read_gap = self.must_read_gap or bool(self.effort.any())
+        self.stood_still[problems], self.shrinks_below = False, np.inf
 
     def record(self, problems: HostArray, shape: Shape, report: Report, gram: Gram) -> None:
         gap_before, steps = report.gap, report.steps.astype(np.int64)
@@ -53,7 +49,3 @@ class Progress:
         self.effort[problems] += steps + overhead
         if shape.n_sets == 1:  # Several sets can all be optimal while the problem is not.
             self.stood_still[problems] = report.n_changed == 0
-        # Where reading the gap means a wait, the next round might as well find it. It takes no steps if it is done.
-        must_wait = costs.wait or gram.trip_nanoseconds
-        is_near = not must_wait and bool((gap_before < NEAR_GOAL * self.goal[problems]).any())
-        self.must_read_gap = gram.is_whole or is_near

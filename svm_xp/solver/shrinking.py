@@ -12,41 +12,37 @@ from svm_xp.gram.factory import restricted
 from svm_xp.solver.iterate import Iterate, Move, iterate_on, squared_length
 from svm_xp.solver.progress import Progress
 from svm_xp.solver.subproblems import GOAL_MARGIN
+from svm_xp.solver.survey import survey
 from svm_xp.solver.verification import reachable_gap
-from svm_xp.solver.working_set import Selector
 
-# With a cache, a problem that converges within this effort for each row never repays an inner dual's new entries.
-DUE_AFTER_EFFORT = 3
 # The inner dual has this many variables for each violator, so that few are missed ...
-SIZE_PER_VIOLATOR = 3
+SIZE_PER_VIOLATOR = 2
 # ... must be smaller than the outer one by this factor ...
 MIN_SAVING = 2.5
 # ... and is solved until its gap is this share of the outer one.
 REDUCTION = 0.05
 
 
-def is_due(gram: Gram, progress: Progress, problems: HostArray, n_violators: HostArray) -> bool:
-    effort = progress.effort[problems]
+def is_due(gram: Gram, progress: Progress, n_violators: HostArray) -> bool:
     if gram.is_whole or gram.index.n_views > 1 or n_violators.sum() > progress.shrinks_below:
         return False
     costs = gram.backend.costs
     if costs.side_by_side > 1 and len(gram.points) * costs.max_block * gram.kernel.entry_nanoseconds < 2 * costs.round:
         return False  # Products cost little beside the rest of a round.
-    if gram.plan.stores_entries and effort.min() <= DUE_AFTER_EFFORT * len(gram.points):
-        return False
     # The problems of a batch share one inner dual, and each brings violators of its own.
-    return _size(n_violators.max() * len(effort) ** 0.5, gram) <= _largest_size(gram)
+    return _size(n_violators.max() * len(n_violators) ** 0.5, gram) <= _largest_size(gram)
 
 
-def active_positions(iterate: Iterate, progress: Progress, problems: HostArray, selector: Selector) -> HostArray | None:
+def active_positions(iterate: Iterate, progress: Progress, problems: HostArray) -> HostArray | None:
     """The variables that violate, or nearly, in any of the problems. None if they are too many."""
-    survey = selector.survey(problems)
-    gaps, violations = iterate.backend.read(survey.gap, survey.violation)
+    found = survey(iterate.backend, problems, iterate.all_variables, n_groups=iterate.n_groups)
+    gaps, violations, n_violators = iterate.backend.read(found.gap, found.largest, found.n_violators)
     progress.gap[problems], violation = gaps[:, 0], violations.max(axis=0)
     size = _size(int(np.count_nonzero(violation >= 0)), iterate.gram)
-    if size > _largest_size(iterate.gram) or not (progress.gap > reachable_gap(iterate, progress))[problems].any():
-        if iterate.gram.trip_nanoseconds:  # Each try brings the whole gradient from the workers.
-            progress.shrinks_below = float(to_host(survey.n_violators).sum()) / 2
+    if size > _largest_size(iterate.gram):
+        progress.shrinks_below = 0.8 * float(n_violators.sum())  # A try reads the whole gradient, so few are made.
+        return None
+    if not (progress.gap > reachable_gap(iterate, progress))[problems].any():
         return None
     return np.sort(np.argpartition(violation, -size)[-size:])
 
@@ -63,7 +59,7 @@ def shrunken(
     gram = restricted(iterate.gram, positions)
     inner = iterate_on(gram, duals._replace(linear=gradient), 0 * problems, beta, is_shrunken=True)
     tol = np.maximum(GOAL_MARGIN * reachable_gap(iterate, progress), REDUCTION * progress.gap)[problems]
-    own = Progress(tol, 0, progress.max_steps, progress.first_gap)
+    own = Progress(tol, 0, progress.max_steps)
     own.steps, own.effort, own.allowance = (a[problems] for a in (progress.steps, progress.effort, progress.allowance))
     return inner, own
 
@@ -78,7 +74,6 @@ def absorb(
     length = squared_length(backend, iterate.views[problems], iterate.gram.noise, places, changes)
     iterate.advance(problems, places, inner.beta, Move(positions, *backend.read(changes, length)))
     progress.steps[problems], progress.effort[problems] = own.steps, own.effort
-    progress.must_read_gap = True
 
 
 def _size(n_violators: float, gram: Gram) -> int:

@@ -45,9 +45,7 @@ def _from_a_sample(duals: Duals, views: HostArray, gram: Gram, limits: Limits) -
 
     iterate = iterate_on(restricted(gram, positions), sample, views, _filled_at_random(sample))
     iterate.recompute_gradient(iterate.everyone, limits)
-    progress = Progress(
-        np.full(len(views), ROUGH_TOL), ROUGH_EFFORT * len(positions), limits.max_steps, sample.first_gap
-    )
+    progress = Progress(np.full(len(views), ROUGH_TOL), ROUGH_EFFORT * len(positions), limits.max_steps)
     descend(iterate, progress, iterate.everyone, replace(limits, report=None))
 
     beta = to_host(iterate.beta).astype(np.float64)

@@ -9,20 +9,13 @@ import numpy as np
 from svm_xp.backends import HostArray
 
 SWEEPS = 8
-NEARLY_FULL = 0.8
 
 
 def step_lengths(slopes: HostArray, interactions: HostArray) -> tuple[HostArray, float]:
     """The lengths, and their gain as a share of the sum of what each set would gain alone."""
-
-    def gain(lengths: HostArray) -> float:
-        return float(lengths @ slopes - lengths @ interactions @ lengths / 2)
-
     curvatures = interactions.diagonal()
     lengths = np.where(curvatures > 0, 0.0, 1.0)
     for s in np.tile(np.flatnonzero(curvatures > 0), SWEEPS).tolist():  # Coordinate ascent.
         lengths[s] = min(max(lengths[s] + (slopes[s] - interactions[s] @ lengths) / curvatures[s], 0), 1)
-    # A shortened move leaves variables just off their bounds, and they must all move again.
-    rounded = np.where(lengths > NEARLY_FULL, 1.0, lengths)
-    lengths = rounded if gain(rounded) > gain(lengths) / 2 else lengths
-    return lengths, gain(lengths) / (float(np.sum(slopes - curvatures / 2)) or 1.0)
+    gain = lengths @ slopes - lengths @ interactions @ lengths / 2
+    return lengths, float(gain / (np.sum(slopes - curvatures / 2) or 1.0))

@@ -144,4 +144,5 @@ class Stopping:
     def _restart_in_full_precision(self) -> None:
         self.iterate.gram = in_full_precision(self.iterate.gram)
         self.iterate.recompute_gradient(self.progress.open, self.limits)
+        self.progress.gap[self.progress.open] = np.inf
         self.verifier.was_spot_checked, self.verifier.has_enough_samples, self.verifier.worst_error = True, False, 0.0

@@ -26,8 +26,6 @@ class Aims(NamedTuple):
     goals: HostArray
     max_steps: HostArray
     reduction: float
-    # A gap far beyond the first, as after a rough warm start, closes in a few steps and says little.
-    largest_gap: float
 
 
 @singledispatch
@@ -50,6 +48,8 @@ def solve_sets(
     blocks_of = gram.lazy_blocks if 2 * len(owners) >= backend.n_own_threads else gram.blocks
 
     def solve(some: slice) -> tuple[Array, Array]:
+        if xp is np and not max_steps[some].any():  # They are done. A device would have to be waited for to know.
+            return beta[some, :], max_steps[some]
         blocks = blocks_of(iterate.views[owners[some]], positions[some, :])
         own = gradient[some, :], beta[some, :], lower[some, :], upper[some, :], targets[some], max_steps[some]
         return backend.smo(Blocks(blocks, *own, iterate.n_groups))
@@ -65,7 +65,7 @@ def aims_of(iterate: Iterate, progress: Progress, problems: HostArray, shape: Sh
         reduction = min(reduction, 1000 * gram.rounding.entry_eps)
     most_steps = MAX_STEPS_PER_VARIABLE * max(shape.size, 1000 // len(problems))
     max_steps = np.minimum(progress.steps_left()[owners] // shape.n_sets, most_steps)
-    return Aims(progress.goal[owners], max_steps, reduction, largest_gap=2 * progress.first_gap)
+    return Aims(progress.goal[owners], max_steps, reduction)
 
 
 @fusable
@@ -75,6 +75,6 @@ def prepared(
     """For each working set: its gradient in the entries' precision, the gap to solve it to, and its most steps."""
     xp, goals = backend.xp, backend.array(aims.goals)
     gaps = Slopes.at(variables, n_groups, xp).gap(xp) if gaps is None else gaps[:, 0]
-    targets = xp.maximum(aims.reduction * xp.minimum(gaps, aims.largest_gap), GOAL_MARGIN * goals)
+    targets = xp.maximum(aims.reduction * gaps, GOAL_MARGIN * goals)
     max_steps = xp.where(gaps > goals, backend.array(aims.max_steps), 0)
     return xp.astype(variables.gradient, dtype, copy=False), targets, max_steps

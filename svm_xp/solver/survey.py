@@ -1,31 +1,19 @@
-"""The pass over all the variables with which a round begins: who violates by how much, and who is to be retained."""
+"""The pass over all the variables with which a round begins: who violates the KKT conditions, and by how much."""
 
 from functools import reduce
 from typing import Any, NamedTuple
 
 from svm_xp.backends import Array, Backend, HostArray, fusable
+from svm_xp.backends.portable.smo_rules import in_group
 from svm_xp.solver.kkt import Slopes, Variables, is_free
 
 
-class Retained(NamedTuple):
-    """Those of positive `priority` get a place."""
-
-    positions: Array
-    priority: Array
-
-
-class LastRound(NamedTuple):
-    rows: HostArray  # Where each of the present problems is in the two arrays.
-    positions: Array
-    is_new: Array
-
-
 class Survey(NamedTuple):
-    """What a pass over all the variables shows."""
+    """Each array has a row for each problem."""
 
-    violations: list[Array]  # By side, measured from an estimate of the bias, so that a violator's is positive.
-    violation: Array  # The largest of those.
-    retained: Retained | None
+    by_side: list[Array]  # Each variable's violation, measured from an estimate of the bias: positive if it violates.
+    largest: Array  # Each variable's largest of those.
+    is_free: Array
     # A column each:
     tops: list[Array]  # Each group's largest gradient in the up set.
     gap: Array
@@ -34,51 +22,20 @@ class Survey(NamedTuple):
 
 
 @fusable
-def survey(
-    backend: Backend,
-    problems: HostArray,
-    everyone: Variables,
-    last: LastRound | None,
-    n_retained: int | None,
-    jitter: Array,
-    *,
-    n_groups: int,
-) -> Survey:
-    """Given `jitter`, retain `n_retained` free variables drawn by it. Otherwise retain those of the `last` round."""
+def survey(backend: Backend, problems: HostArray, everyone: Variables, *, n_groups: int) -> Survey:
     xp, variables = backend.xp, everyone.of(problems, backend)
-    slopes, each = Slopes.at(variables, n_groups, xp), backend.each_row(variables.beta)
-    free, retained, sample = is_free(variables.beta, variables.lower, variables.upper), None, None
-    if jitter is not None:
-        retained = strongest(xp.astype(free, jitter.dtype) + jitter - 1, n_retained, backend)
-        sample = retained.positions
-    elif last is not None:
-        sample = backend.rows(last.positions, last.rows)
-        if n_retained is not None:  # Newcomers have priority, so that the retained ones keep changing.
-            priority = xp.astype(backend.pick(free, each, sample), backend.real)
-            priority = priority + priority * xp.astype(backend.rows(last.is_new, last.rows), backend.real)
-            best, priority = strongest(priority, n_retained, backend)
-            retained = Retained(backend.pick(sample, each, best), priority)
+    slopes, free = Slopes.at(variables, n_groups, xp), is_free(variables.beta, variables.lower, variables.upper)
+    biases = []
+    for group, middle in enumerate(slopes.midpoints(xp)):  # The free variables' mean gradient, if there are any.
+        own = free if n_groups == 1 else free & in_group(variables.upper, group, n_groups)
+        weights = xp.astype(own, backend.real)
+        count = xp.sum(weights, axis=1)
+        biases.append(xp.where(count > 0, xp.vecdot(weights, variables.gradient) / count, middle))
 
-    violations = slopes.violations(slopes.midpoints(xp) if sample is None else _biases(slopes, sample, backend))
-    violation = reduce(xp.maximum, violations)
-    counts = [xp.count_nonzero(marked, axis=1, keepdims=True) for marked in (violation > 0, free)]
-    return Survey(violations, violation, retained, tops_of(slopes, xp), slopes.gap(xp)[:, None], *counts)
-
-
-def _biases(slopes: Slopes, sample: Array, backend: Backend) -> list[Array]:
-    """For each group, the mean gradient of the sample's free variables, or else the middle of the gap."""
-    xp, each, biases = backend.xp, backend.each_row(sample), []
-    for up, low, middle in zip(slopes.sides[::2], slopes.sides[1::2], slopes.midpoints(xp), strict=True):
-        gradient = backend.pick(up, each, sample)
-        free = xp.isfinite(gradient + backend.pick(low, each, sample))
-        count = xp.sum(xp.astype(free, gradient.dtype), axis=1)
-        biases.append(xp.where(count > 0, xp.sum(xp.where(free, gradient, 0.0), axis=1) / count, middle))
-    return biases
-
-
-def strongest(priority: Array, count: Any, backend: Backend) -> Retained:
-    best = backend.top_k(priority, count)
-    return Retained(best, backend.pick(priority, backend.each_row(best), best))
+    by_side = slopes.violations(biases)
+    largest = reduce(xp.maximum, by_side)
+    counts = [xp.count_nonzero(marked, axis=1, keepdims=True) for marked in (largest > 0, free)]
+    return Survey(by_side, largest, free, tops_of(slopes, xp), slopes.gap(xp)[:, None], *counts)
 
 
 def tops_of(slopes: Slopes, xp: Any) -> list[Array]:

@@ -1,11 +1,13 @@
 """Choose the working sets of the next round, on the device and without waiting for it.
 
-A round takes as many violators from the up set as from the low set, after some *retained* variables:
+A round takes as many variables from the up set as from the low set. First come the *retained* ones:
 
-- Usually, the free variables of the last round. Without them, rounds undo each other.
-- If the free variables outnumber a working set, the neighbours of the worst violator. Progress is then slow because
-  near rows trade weight from round to round, and solving a whole neighbourhood at once settles it.
-- In a round of several sets, any free variables. The choice is then cut into sets by place.
+- Usually these are the free variables, or a draw of them. Without them, rounds undo each other.
+- Under a local kernel, once the free variables outnumber a working set, progress is slow because near rows trade weight
+  from round to round. The violators nearest to the worst one are then retained, which settles a neighbourhood at once.
+
+The other places go to the worst violators or, while few variables are retained, to a random draw of violators. In a
+round of several sets, the choice is then cut into sets by place.
 
 A round of one set always has the worst violating pair, which is what makes the rounds converge.
 """
@@ -21,9 +23,9 @@ from svm_xp.kernels.points import Points
 from svm_xp.solver.iterate import Iterate
 from svm_xp.solver.kkt import Slopes, Variables
 from svm_xp.solver.schedule import Shape
-from svm_xp.solver.survey import LastRound, Retained, Survey, strongest, survey, tops_of
+from svm_xp.solver.survey import Survey, survey, tops_of
 
-FREE_SHARE, NEIGHBOUR_SHARE = 5 / 8, 7 / 8  # Of a round's variables, the most that are retained.
+RETAINED_SHARE = 3 / 4  # Of a round's variables, at most.
 # With fewer retained than this share, most support vectors end at a bound. The worst violators then lie close
 # together and a few would do for all, so a random draw of violators gains more.
 DRAW_BELOW_SHARE = 0.35
@@ -35,7 +37,6 @@ class WorkingSets(NamedTuple):
     """Each array has a row for each problem, in which its sets stand one after the other."""
 
     positions: Array
-    is_new: Array  # Whether it was not retained.
     beta: Array
     gradient: Array  # Only differences matter, so it is measured from its group's top, which keeps float32's digits.
     lower: Array
@@ -47,66 +48,45 @@ class WorkingSets(NamedTuple):
 
 
 class Selector:
-    def __init__(self, iterate: Iterate) -> None:
+    def __init__(self, iterate: Iterate, seed: int = 0) -> None:
         self.iterate, self.backend, self.xp = iterate, iterate.backend, iterate.backend.xp
-        self.is_whole, self.n_variables = iterate.gram.is_whole, iterate.gram.n_variables
-        self._last: tuple[HostArray, WorkingSets] | None = None
-        if not self.is_whole:
-            self._rng = np.random.default_rng(0)
-            self._factors = self.backend.array(1 - self._rng.random((1, 2 * self.n_variables)) / 2)
+        if not iterate.gram.is_whole:
+            self._rng = np.random.default_rng(seed)
+            self._factors = self.backend.array(1 - self._rng.random((1, 2 * iterate.gram.n_variables)) / 2)
 
     def select(self, problems: HostArray, shape: Shape) -> WorkingSets:
-        if self.is_whole:
+        if self.iterate.gram.is_whole:
             return WorkingSets(*self.iterate.scan(problems, self._everything))
         sets = self.choose(problems, shape)
         return sets if shape.n_sets == 1 else self._cut_by_place(int(problems[0]), sets, shape)
 
     def choose(self, problems: HostArray, shape: Shape) -> WorkingSets:
         """The round's variables, not yet cut into sets."""
-        jitter = self._jitter(self.n_variables)
-        self._last = problems, WorkingSets(*self.iterate.scan(problems, lambda some: self._choose(some, shape, jitter)))
-        return self._last[1]
+        iterate, backend, count = self.iterate, self.backend, shape.n_sets * shape.size
+        jitter, everyone = self._jitter(iterate.gram.n_variables), iterate.all_variables
+        n_retained = int(RETAINED_SHARE * count) // 4 * 4  # So that two or four sides can share them equally.
+        per_side, draw_below = count // (2 * iterate.n_groups), round(DRAW_BELOW_SHARE * count)
 
-    def survey(self, problems: HostArray, share: float | None = None, count: int = 0, jitter: Array = None) -> Survey:
-        """It retains a `share` of `count` variables: free ones of the last round, or given a `jitter` any free ones."""
-        last, n_retained = None, None if share is None else int(share * count)
-        if self._last is not None and jitter is None:
-            earlier, sets = self._last
-            last = LastRound(np.searchsorted(earlier, problems), sets.positions, sets.is_new)
-        if n_retained is not None:  # A multiple of 4, so that they can be shared equally among the sides.
-            n_retained = min(n_retained, last.positions.shape[1] if last else count) // 4 * 4
-        everyone, n_groups = self.iterate.all_variables, self.iterate.n_groups
-        return survey(self.backend, problems, everyone, last, n_retained, jitter, n_groups=n_groups)
+        def choose_for(some: HostArray) -> WorkingSets:
+            found = survey(backend, some, everyone, n_groups=iterate.n_groups)
+            closeness = iterate.gram.rows(self._centres(some, found)) if shape.is_neighbourhood else None
+            positions, chosen = _chosen(
+                backend, some, everyone, found, closeness, jitter, n_retained, per_side, draw_below
+            )
+            return WorkingSets(positions, *chosen, found.gap, found.n_violators, found.n_free)
+
+        return WorkingSets(*iterate.scan(problems, choose_for))
 
     def _everything(self, problems: HostArray) -> WorkingSets:
-        backend = self.backend
-        variables, gap = measured_from_the_top(
-            backend, problems, self.iterate.all_variables, n_groups=self.iterate.n_groups
-        )
-        positions = self.xp.broadcast_to(backend.array(np.arange(self.n_variables)), variables.beta.shape)
-        # `is_new` and the counts steer only the choice of sets, so here any array stands in for them.
-        return WorkingSets(positions, positions, *variables, gap, gap, gap)
+        backend, iterate = self.backend, self.iterate
+        variables, gap = measured_from_the_top(backend, problems, iterate.all_variables, n_groups=iterate.n_groups)
+        positions = self.xp.broadcast_to(backend.array(np.arange(iterate.gram.n_variables)), variables.beta.shape)
+        zeros = positions[:, :1]  # The counts steer only the choice of sets.
+        return WorkingSets(positions, *variables, gap, zeros, zeros)
 
-    def _choose(self, problems: HostArray, shape: Shape, jitter: Array) -> WorkingSets:
-        backend, count = self.backend, shape.n_sets * shape.size
-        retained: Retained | None
-        if shape.is_neighbourhood:
-            survey = self.survey(problems)
-            closeness = self.iterate.gram.rows(self._centres(problems, survey))
-            retained = _neighbours(backend, survey.violation, closeness, jitter, int(NEIGHBOUR_SHARE * count) // 4 * 4)
-        else:
-            survey = self.survey(problems, FREE_SHARE, count, jitter if shape.n_sets > 1 else None)
-            retained = survey.retained
-        per_side, draw_below = count // len(survey.violations), round(DRAW_BELOW_SHARE * count) if retained else 0
-        # Before the first round, a few without priority stand in, so that one compiled form serves all rounds.
-        retained = retained or Retained(backend.array(np.arange(4)[None]), backend.zeros((1, 4)))
-        everyone, own = self.iterate.all_variables, (survey.violations, survey.tops, retained)
-        positions, is_new, chosen = _gather(backend, problems, everyone, *own, jitter, per_side, draw_below)
-        return WorkingSets(positions, is_new, *chosen, survey.gap, survey.n_violators, survey.n_free)
-
-    def _centres(self, problems: HostArray, survey: Survey) -> Points:
+    def _centres(self, problems: HostArray, found: Survey) -> Points:
         """Of the neighbourhoods."""
-        return self.iterate.gram.points_at(_worst(self.backend, survey.violation))
+        return self.iterate.gram.points_at(_worst(self.backend, found.largest))
 
     def _cut_by_place(self, problem: int, sets: WorkingSets, shape: Shape) -> WorkingSets:
         """Halve them again and again, until each part is a set. Random starts move the borders from round to round."""
@@ -138,50 +118,52 @@ def _worst(backend: Backend, violation: Array) -> Array:
 
 
 @fusable
-def _neighbours(backend: Backend, violation: Array, closeness: Array, jitter: Array, count: int) -> Retained:
-    priority = backend.xp.where(violation > 0, backend.xp.astype(closeness, jitter.dtype) + TINY, -1.0)
-    return strongest(priority * (1 + jitter / 1024), count, backend)
-
-
-@fusable
-def _gather(
+def _chosen(
     backend: Backend,
     problems: HostArray,
     everyone: Variables,
-    violations: list[Array],
-    tops: list[Array],
-    retained: Retained,
+    found: Survey,
+    closeness: Array,
     jitter: Array,
+    n_retained: int,
     per_side: int,
     draw_below: int,
-) -> tuple[Array, Array, Variables]:
-    """Distinct variables, as many for each side: its worst violator, its share of the retained, then others.
+) -> tuple[Array, Variables]:
+    """Distinct variables and their positions. Each side has its worst violator, its share of the retained, then others.
 
     Scores rank them: the worst violator (infinity), the retained (`huge`), the rest by their violation, those that
     cannot move that way (`floor`), and those that another side has taken.
-
-    Return their positions, whether each is new, and the variables themselves.
     """
-    xp, each, n_sides = backend.xp, backend.each_row(violations[0]), len(violations)
+    xp, each, n_sides = backend.xp, backend.each_row(found.largest), len(found.by_side)
+    retained, is_kept = _retained(backend, found, closeness, jitter, n_retained)
     huge, infinity = float(xp.finfo(backend.real).max) / 2, backend.zeros((1, 1)) + xp.inf
     floor = -huge * jitter
-    draws = xp.count_nonzero(retained.priority > 0, axis=1, keepdims=True) < draw_below
+    draws = xp.count_nonzero(is_kept, axis=1, keepdims=True) < draw_below
     ceiling = xp.where(draws, TINY * jitter, xp.inf)  # Cut off at this, the violators rank by chance.
 
     chosen: list[Array] = []
-    is_new = []
-    for side, violation in enumerate(violations):
+    for side, violation in enumerate(found.by_side):
         scores = xp.minimum(xp.maximum(violation, floor), ceiling)
-        own, priority = (array[:, side::n_sides] for array in retained)
-        scores = backend.put(scores, each, own, xp.where(priority > 0, huge, backend.pick(scores, each, own)))
+        own, kept = retained[:, side::n_sides], is_kept[:, side::n_sides]
+        scores = backend.put(scores, each, own, xp.where(kept, huge, backend.pick(scores, each, own)))
         scores = backend.put(scores, each, xp.argmax(violation, axis=1, keepdims=True), infinity)
         for taken in chosen:
             scores = backend.put(scores, each, taken, -infinity)
         chosen.append(backend.top_k(scores, per_side))
-        is_new.append(backend.pick(scores, each, chosen[-1]) < huge)
     positions, owners = xp.concat(chosen, axis=1), backend.array(problems)[:, None]
     variables = Variables(*(backend.pick(array, owners, positions) for array in everyone))
-    return positions, xp.concat(is_new, axis=1), _from_the_top(variables, tops, xp)
+    return positions, _from_the_top(variables, found.tops, xp)
+
+
+def _retained(backend: Backend, found: Survey, closeness: Array, jitter: Array, count: int) -> tuple[Array, Array]:
+    """`count` positions, and which of them deserve a place, since fewer may."""
+    xp = backend.xp
+    if closeness is None:  # Positive just for the free variables, and in random order.
+        priority = xp.astype(found.is_free, jitter.dtype) + (jitter - 1)
+    else:  # Positive just for the violators, and highest for the nearest.
+        priority = xp.where(found.largest > 0, xp.astype(closeness, jitter.dtype) + TINY, -1.0) * (1 + jitter / 1024)
+    positions = backend.top_k(priority, count)
+    return positions, backend.pick(priority, backend.each_row(positions), positions) > 0
 
 
 @fusable

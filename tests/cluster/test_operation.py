@@ -210,7 +210,7 @@ def test_a_rounds_traffic_does_not_grow_with_the_rows(client, monkeypatch):
             in_round(patch, 2, sizes.clear)
             in_round(patch, 4, mock.Mock(side_effect=KeyboardInterrupt))
             rows, labels = blobs(n_rows)
-            svm_xp.SVC().fit(da.from_array(rows, (50_000, -1)), labels)
+            svm_xp.SVC(shrinking=False).fit(da.from_array(rows, (50_000, -1)), labels)
         return sum(sizes)
 
     assert 0 < bytes_in_two_rounds(240_000) < 1.2 * bytes_in_two_rounds(60_000)

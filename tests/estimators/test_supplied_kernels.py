@@ -102,6 +102,7 @@ def test_a_callable_gets_tiles_of_the_callers_arrays(library):
     "model, n_rows",
     [
         *[(getattr(svm_xp, name)(), 100) for name in ESTIMATORS],
+        (svm_xp.SVC(), 600),
         (svm_xp.SVC(probability=True, C=0.1, cache_size=1), 2300),
     ],
 )
@@ -113,7 +114,7 @@ def test_no_value_is_asked_for_twice(model, n_rows):
         return rbf_kernel(data[A], data[B], gamma=0.3)
 
     model.set_params(kernel=kernel, gamma=0.3).fit(np.arange(n_rows), labels)
-    assert asked.max() == 1
+    assert asked.max() == 1 and (n_rows < 600 or asked.mean() < 2 / 3)
     oracle.assert_optimal(model.set_params(kernel="rbf"), data, labels)
 
 

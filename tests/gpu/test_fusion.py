@@ -145,4 +145,4 @@ def test_every_fused_call_of_a_fit_agrees_with_its_definition(cupy, monkeypatch,
     monkeypatch.setattr(CompiledCudaBackend, "run_fusable", compare)
     X, y = blobs(600, n_classes)
     getattr(svm_xp, name)(gamma=2.0, C=10, tol=1e-4).fit(cupy.asarray(X), y)
-    assert checked >= {"survey", "_gather", "prepared", "_reported", "_advanced", "_accounted", "_settled"}
+    assert checked >= {"survey", "_chosen", "prepared", "_reported", "_advanced", "_accounted", "_settled"}

@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from sklearn.base import clone
 
 import svm_xp
-from svm_xp.solver import decomposition
+from svm_xp.solver.working_set import Selector
 from tests.data import blobs
 
 LAUNCHES = "kernel", "cub", "sort", "gemm", "solver", "memset", "d2d", "h2d"
@@ -19,7 +19,7 @@ def count(events):
 @pytest.fixture
 def rounds_of(simulator, monkeypatch):
     """A function that fits, and gives the shape and the events of each round but the first and last of a descent."""
-    select = decomposition.Selector.select
+    select = Selector.select
 
     def fit(model, X, y):
         marks = []
@@ -29,7 +29,7 @@ def rounds_of(simulator, monkeypatch):
                 marks.append((selector, shape, len(events)))
                 return select(selector, problems, shape)
 
-            monkeypatch.setattr(decomposition.Selector, "select", mark)
+            monkeypatch.setattr(Selector, "select", mark)
             model.fit(X, y)
         triples = zip(marks, marks[1:], marks[2:], strict=False)
         return [(own[1], events[own[2] : after[2]]) for before, own, after in triples if before[0] is after[0]]

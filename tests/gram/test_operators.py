@@ -78,3 +78,21 @@ def test_blocks_and_products(library, name, sparse, shape, storage):
         )
         found = gram.interactions(0, backend.array(positions[:2]), backend.array(changes[:2]))
         assert_allclose(to_host(found), coupling, atol=2e-3)
+
+
+@pytest.mark.parametrize("views", [[0, 0, 0, 2, 2, 2], [1, 1], [0, 1, 1, 2]], ids=str)
+@pytest.mark.parametrize("blocks_in_a_tile", [1, 100])
+def test_problems_that_share_a_pair_of_classes(library, monkeypatch, views, blocks_in_a_tile):
+    rng, backend, views, rows = np.random.default_rng(0), library.backend, np.array(views), np.arange(90)
+    X, index = rng.normal(size=(90, 3)), IndexMap(*map(np.array, INDEX_MAPS["pairs"]))
+    K = kernel_matrix(SimpleNamespace(kernel="rbf", degree=2, coef0=0), X, X, 0.7)
+    own = K[index.rows[views, :, None], index.rows[views, None, :]]
+    changes = rng.normal(size=own.shape[:2])
+    with backend.running(2):
+        kernel = KernelSpec("rbf", 0.7, 2, 0).bind(backend, backend.array(X), rows, training=True, zero_sum=False)
+        source, plan = Source(kernel, backend.array(X), rows), Plan("whole", index.n_variables)
+        gram = make_gram(source, index, Budget.of(backend, 1e9), whole=True, plan=plan)
+        monkeypatch.setattr(type(backend), "tile_entries", blocks_in_a_tile * index.n_variables**2)
+        assert_allclose(to_host(gram.product(views, None, changes)), np.vecdot(own, changes[:, None]), atol=2e-4)
+        for some in [*np.arange(len(views))[:, None], np.arange(len(views))]:
+            assert_allclose(to_host(gram.blocks(views[some], None)), own[some], atol=2e-5)

@@ -83,7 +83,7 @@ def test_selection(library, formulation, shape, rng):
         iterate = Iterate(duals, ONE, beta, gram)
         iterate.recompute_gradient(ONE, limits)
         selector, gradient = Selector(iterate), to_host(iterate.gradient)
-        for _ in "without a last round", "with one":
+        for _ in range(2):  # Each is another draw.
             sets = selector.select(ONE, shape)
             [positions] = to_host(sets.positions)
             assert len(set(positions)) == shape.n_sets * shape.size
@@ -95,6 +95,18 @@ def test_selection(library, formulation, shape, rng):
     places = X[positions, 0].reshape(shape.n_sets, -1)
     if shape.n_sets > 1:
         assert places.std(axis=1).mean() < X[:, 0].std() / 2
+
+
+@pytest.mark.parametrize("n_free", [10, 150])
+def test_selection_retains_the_free_variables_or_a_draw_of_them(library, n_free):
+    backend, (X, signs) = library.backend, islands(np.random.default_rng(0), 400)
+    with backend.running(1):
+        duals, gram, limits = set_up(backend, FORMULATIONS[0], X, signs, Plan("streamed", 64))
+        iterate = Iterate(duals, ONE, signs[None] * (np.arange(400) < n_free), gram)
+        iterate.recompute_gradient(ONE, limits)
+        selector = Selector(iterate)
+        first, second = (set(to_host(selector.select(ONE, Shape(1, 64)).positions)[0]) for _ in range(2))
+    assert first != second and len(first & set(range(n_free))) >= min(n_free, 48)
 
 
 @pytest.mark.cpu_only
@@ -125,8 +137,8 @@ def test_without_free_variables_the_bias_is_the_middle_of_its_range(beta, bias):
 )
 def test_several_sets_reach_the_optimum(library, monkeypatch, formulation, plan):
     monkeypatch.setattr("svm_xp.solver.driver.break_even_effort", lambda _: 2**60)  # No interior point.
-    combine, shapes = decomposition.combine, []
-    monkeypatch.setattr(decomposition, "combine", lambda *a: shapes.append(a[3]) or combine(*a))
+    combine, shapes = decomposition.read_and_combine, []
+    monkeypatch.setattr(decomposition, "read_and_combine", lambda *a: shapes.append(a[3]) or combine(*a))
     X, signs = islands(np.random.default_rng(0), 400 if library.is_compiled else 120)
     with library.backend.running(2):
         duals, gram, limits = set_up(library.backend, formulation, X, signs, plan)
@@ -153,8 +165,8 @@ def test_a_set_grows_if_it_can_then_hold_the_free_variables(n_free, size):
 def test_a_small_problem_takes_rounds_only_if_left_open(monkeypatch, formulation, steps_each):
     monkeypatch.setattr("svm_xp.solver.direct.MAX_STEPS_PER_VARIABLE", steps_each)
     monkeypatch.setattr("svm_xp.solver.direct.SMALL_SCALE", 1e-9)
-    combine, rounds = decomposition.combine, []
-    monkeypatch.setattr(decomposition, "combine", lambda *a: rounds.append(1) or combine(*a))
+    combine, rounds = decomposition.read_and_combine, []
+    monkeypatch.setattr(decomposition, "read_and_combine", lambda *a: rounds.append(1) or combine(*a))
     X, signs = islands(np.random.default_rng(0), 80)
     with backend_of(None).running(1):
         duals, gram, limits = set_up(backend_of(None), formulation, X, signs, Plan("whole", 80))
@@ -202,7 +214,7 @@ def test_skipped_entries_of_one_sign_are_within_the_error_bounds(distance, recom
         source = gram.source._replace(skippable_share=0.5)
         iterate = Iterate(duals, ONE, beta, make_gram(source, gram.index, gram.budget, whole=False, plan=gram.plan))
         iterate.recompute_gradient(ONE, limits)
-        verifier = Verifier(iterate, Progress(np.full(1, 1e-3), 0, 0, 2.0))
+        verifier = Verifier(iterate, Progress(np.full(1, 1e-3), 0, 0))
         verifier.has_enough_samples = True  # As if the errors seen so far had been small.
         verifier.verify(ONE, recompute=recompute)
     errors = np.abs(iterate.gradient - (signs - beta @ rbf_kernel(X, gamma=0.5)))[0, :512]
