@@ -17,7 +17,7 @@ CPU, next_shape = "svm_xp.backends.numba.backend.CompiledCpuBackend.", Schedule.
 
 # Each has a workload, and the replacements that switch it off.
 HEURISTICS = {
-    "Retained free variables": ("california-svr", {"svm_xp.solver.working_set.RETAINED_SHARE": 0.02}),
+    "Retained free variables": ("waves-2d", {"svm_xp.solver.working_set.FREE_SHARE": 0.02}),
     "A random draw of violators": ("a9a", {"svm_xp.solver.working_set.DRAW_BELOW_SHARE": 0}),
     "A neighbourhood as the set": (
         "california-svr",

@@ -25,7 +25,7 @@ from svm_xp.solver.kkt import Slopes, Variables
 from svm_xp.solver.schedule import Shape
 from svm_xp.solver.survey import Survey, survey, tops_of
 
-RETAINED_SHARE = 3 / 4  # Of a round's variables, at most.
+FREE_SHARE, NEIGHBOUR_SHARE = 3 / 4, 7 / 8  # Of a round's variables, the most that are retained.
 # With fewer retained than this share, most support vectors end at a bound. The worst violators then lie close
 # together and a few would do for all, so a random draw of violators gains more.
 DRAW_BELOW_SHARE = 0.35
@@ -64,7 +64,8 @@ class Selector:
         """The round's variables, not yet cut into sets."""
         iterate, backend, count = self.iterate, self.backend, shape.n_sets * shape.size
         jitter, everyone = self._jitter(iterate.gram.n_variables), iterate.all_variables
-        n_retained = int(RETAINED_SHARE * count) // 4 * 4  # So that two or four sides can share them equally.
+        share = NEIGHBOUR_SHARE if shape.is_neighbourhood else FREE_SHARE
+        n_retained = int(share * count) // 4 * 4  # So that two or four sides can share them equally.
         per_side, draw_below = count // (2 * iterate.n_groups), round(DRAW_BELOW_SHARE * count)
 
         def choose_for(some: HostArray) -> WorkingSets:
