@@ -54,7 +54,7 @@ class Verifier:
             suspects = _suspects(backend, problems, iterate.all_variables, *errors, accepted, n_groups=iterate.n_groups)
             suspects, beta = backend.read(suspects, iterate.beta)
             beta = beta[problems].astype(np.float64, copy=False)
-            chosen = suspects if self.has_enough_samples else _thinned(suspects)
+            chosen = suspects if self.has_enough_samples or self._is_quick(suspects, beta) else _thinned(suspects)
             if not self.was_spot_checked:
                 chosen, self.was_spot_checked = chosen | self._sample(problems, beta, largest_errors), True
             if not chosen.any():
@@ -92,6 +92,11 @@ class Verifier:
             raise overflow_error()
         self.progress.rounding_floor[problems] = np.sort(sampled_floors)[:, sampled.size // 2]
         return floor, largest_errors, float(excess.max())
+
+    def _is_quick(self, suspects: HostArray, beta: HostArray) -> bool:
+        """Whether recomputing them all costs less than doing it in two stages would."""
+        n_entries = np.count_nonzero(suspects, axis=1) @ np.count_nonzero(beta, axis=1)
+        return bool(2 * n_entries * self.iterate.gram.kernel.entry_nanoseconds < self.backend.costs.round)
 
     def _sample(self, problems: HostArray, beta: HostArray, largest_errors: HostArray) -> HostArray:
         """In the problems with the largest errors: the noisiest variables, and some support vectors."""
