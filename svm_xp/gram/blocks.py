@@ -44,8 +44,8 @@ def build_blocks(kernel: Kernel, points: Points, left: Array, right: Array) -> A
     threads_each = -(-backend.n_threads // count) if worth_sharing else 1
     # Of a mirrored tile.
     side = min(max(height // math.isqrt(8 * threads_each) + 1, LEAST_TILE_SIDE), math.isqrt(backend.tile_entries))
-    # Threads queue for the GIL after every call, so a block of cheap entries is cut only if it is far too large.
     mirrors = kernel.is_expensive and not isinstance(kernel, PrecomputedKernel)  # Its entries are copies anyway.
+    # Threads queue for the GIL after every call, so a block of cheap entries is cut only if it is far too large.
     uncut = backend.tile_entries * (1 if mirrors else 2)
     if kernel.stacked_width and per_block <= uncut and threads_each == 1:
         backend.map(fill_stack, spans(count, backend.tile_entries // 2 // per_block))
